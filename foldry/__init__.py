@@ -1,0 +1,1 @@
+"""Fused kernels for array code with reductions."""

@@ -1,0 +1,1 @@
+"""Graphs to kernels: the IR, reducers, fusion and loop nests. Knows no target."""

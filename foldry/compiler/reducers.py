@@ -1,0 +1,252 @@
+"""Reducers: each is written once, over IR nodes, and serves every target.
+
+A reducer is a frozen dataclass whose repr identifies it in the kernel cache. Its methods work for
+any types of state, because emitters widen float32 states between blocks of a long fold.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from foldry import dtypes
+from foldry.compiler import ir
+from foldry.compiler.ir import Node
+from foldry.dtypes import DType
+
+State: TypeAlias = tuple[Node, ...]
+T = TypeVar("T")
+
+
+def pairwise(items: Sequence[T], combine: Callable[[T, T], T]) -> T:
+    """Combine as a balanced tree, keeping the order: short chains for the CPU, and less error."""
+    if len(items) == 1:
+        return items[0]
+    half = (len(items) + 1) // 2
+    return combine(pairwise(items[:half], combine), pairwise(items[half:], combine))
+
+
+class Reducer(ABC):
+    @property
+    def selects(self) -> bool:
+        """Whether `combine` only ever picks among its operands, and so never rounds."""
+        return False
+
+    @abstractmethod
+    def identity(self, types: Sequence[DType]) -> tuple[float, ...]:
+        """The state of no elements."""
+
+    def lift(self, values: State, index: Node) -> State:
+        """The state of one element."""
+        return values
+
+    @abstractmethod
+    def combine(self, a: State, b: State) -> State:
+        """Associative, commutative and free of branches."""
+
+    def finish(self, state: State, count: Node) -> State:
+        return state
+
+    def tile(self, states: Sequence[State]) -> State:
+        """Combine a few neighbours along one axis, in case that is cheaper than one at a time."""
+        return pairwise(states, self.combine)
+
+    def absorb(self, running: State, states: Sequence[State]) -> State:
+        """Add a tile to a running state."""
+        return self.combine(running, self.tile(states))
+
+    def empty(self, types: Sequence[DType]) -> State:
+        return tuple(map(ir.const, self.identity(types), types))
+
+    def mask(self, keep: Node, state: State) -> State:
+        """The state where `keep` holds, and the identity elsewhere."""
+        empty = self.empty([field.dtype for field in state])
+        return tuple(
+            field if field is nothing else ir.select(keep, field, nothing)
+            for field, nothing in zip(state, empty, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class Plain(Reducer):
+    """The fold of one elementwise operation."""
+
+    op: str
+
+    @property
+    def selects(self) -> bool:
+        return self.op in ("max", "min")
+
+    def identity(self, types: Sequence[DType]) -> tuple[float, ...]:
+        lowest, highest = dtypes.bounds(types[0])
+        all_bits = -1 if types[0].kind == "i" else highest
+        return ({"mul": 1, "max": lowest, "min": highest, "and": all_bits}.get(self.op, 0),)
+
+    def combine(self, a: State, b: State) -> State:
+        return (ir.apply(self.op, a[0], b[0]),)
+
+    def tile(self, states: Sequence[State]) -> State:
+        terms = [term for (term,) in states]
+        if self.op == "add" and all(x.op == "mul" and x.dtype.kind == "f" for x in terms):
+            chains = [terms[start : start + 4] for start in range(0, len(terms), 4)]
+            states = [(functools.reduce(_add_product, chain),) for chain in chains]
+        return super().tile(states)
+
+
+def _add_product(total: Node, product: Node) -> Node:
+    return ir.fma(product.args[0], product.args[1], total)
+
+
+SUM, PRODUCT, MAX, MIN, AND, OR, XOR = map(Plain, ("add", "mul", "max", "min", "and", "or", "xor"))
+
+
+def _total(terms: Sequence[Node]) -> Node:
+    return SUM.tile([(term,) for term in terms])[0]
+
+
+@dataclass(frozen=True)
+class ArgExtreme(Reducer):
+    """State (value, index). NaN beats every number, and the lower index wins a tie."""
+
+    largest: bool
+
+    @property
+    def selects(self) -> bool:
+        return True
+
+    def identity(self, types: Sequence[DType]) -> tuple[float, ...]:
+        return dtypes.bounds(types[0])[not self.largest], dtypes.bounds(types[1])[1]
+
+    def lift(self, values: State, index: Node) -> State:
+        return values[0], index
+
+    def combine(self, a: State, b: State) -> State:
+        return _pick(self._beats(b[0], a[0]) | (~self._beats(a[0], b[0]) & (b[1] < a[1])), b, a)
+
+    def finish(self, state: State, count: Node) -> State:
+        return (state[1],)
+
+    def tile(self, states: Sequence[State]) -> State:
+        if any(index.op != "position" for _, index in states):
+            return super().tile(states)
+        # The indices rise along the tile, so ties need no comparison.
+        return pairwise(states, lambda a, b: _pick(self._beats(b[0], a[0]), b, a))
+
+    def _beats(self, x: Node, y: Node) -> Node:
+        beats = ~(x <= y) if self.largest else ~(y <= x)
+        return beats & ir.equal(y, y) if x.dtype.kind == "f" else beats
+
+
+def _pick(condition: Node, a: State, b: State) -> State:
+    return tuple(ir.select(condition, x, y) for x, y in zip(a, b, strict=True))
+
+
+ARGMAX, ARGMIN = ArgExtreme(largest=True), ArgExtreme(largest=False)
+
+
+@dataclass(frozen=True)
+class Moments(Reducer):
+    """State (count, pivot, offset, squares): the mean is pivot + offset, the squares are about it.
+
+    The mean stays in two pieces because data far from zero would otherwise lose, to its rounding,
+    the very digits that the variance is made of.
+    """
+
+    def identity(self, types: Sequence[DType]) -> tuple[float, ...]:
+        return 0, 0, 0, 0
+
+    def lift(self, values: State, index: Node) -> State:
+        one, zero = (ir.const(value, values[0].dtype) for value in (1, 0))
+        return one, values[0], zero, zero
+
+    def combine(self, a: State, b: State) -> State:
+        (a_count, a_pivot, a_offset, a_squares), (b_count, b_pivot, b_offset, b_squares) = a, b
+        count = a_count + b_count
+        share = b_count / _at_least_one(count)
+        pivot = ir.select(ir.equal(a_count, 0), b_pivot, a_pivot)
+        gap = (b_pivot - pivot) + (b_offset - a_offset)
+        squares = ir.fma(gap * (share * a_count), gap, a_squares + b_squares)
+        return count, pivot, ir.fma(gap, share, a_offset), squares
+
+    def tile(self, states: Sequence[State]) -> State:
+        if len(states) == 1 or not all(ir.is_const(state[3], 0) for state in states):
+            return super().tile(states)
+        weights, values = [state[0] for state in states], [state[1] for state in states]
+        if all(ir.is_const(weight, 1) for weight in weights):
+            count = ir.const(len(states), values[0].dtype)
+            inverse, pivot = ir.const(1 / len(states), count.dtype), values[0]
+            gaps = [value - pivot for value in values[1:]]
+        else:
+            count = _total(weights)
+            inverse = 1 / _at_least_one(count)
+            pivot = _total([value * inverse for value in values])
+            gaps = [(value - pivot) * weight for value, weight in zip(values, weights, strict=True)]
+        spread = pairwise(gaps, Node.__add__)
+        offset = spread * inverse
+        return count, pivot, offset, ir.fma(-offset, spread, _total([gap * gap for gap in gaps]))
+
+
+def _at_least_one(count: Node) -> Node:
+    return ir.select(count > 1, count, 1)
+
+
+@dataclass(frozen=True)
+class LogSumExp(Reducer):
+    """State (top, total) stands for total * exp(top), so no term can overflow."""
+
+    def identity(self, types: Sequence[DType]) -> tuple[float, ...]:
+        return -np.inf, 0
+
+    def lift(self, values: State, index: Node) -> State:
+        return values[0], ir.const(1, values[0].dtype)
+
+    def combine(self, a: State, b: State) -> State:
+        return self.tile([a, b])
+
+    def tile(self, states: Sequence[State]) -> State:
+        top = pairwise([top for top, _ in states], ir.maximum)
+        # An infinite top is not subtracted, since inf - inf would turn the total into NaN.
+        base = ir.select(abs(top) < np.inf, top, 0)
+        terms = [total * ir.apply("exp", x - base) for x, total in states]
+        return top, pairwise(terms, Node.__add__)
+
+    def absorb(self, running: State, states: Sequence[State]) -> State:
+        return self.tile([*states, running])
+
+
+@dataclass(frozen=True, repr=False)
+class Recorded(Reducer):
+    """A reducer given as expressions: `combined`, over the variables ("a", i) and ("b", i)."""
+
+    nothing: State  # of `const` nodes
+    combined: State
+
+    @property
+    def selects(self) -> bool:
+        # Code that looks at bits is tied to its types, so it too must be left as narrow as it is.
+        return any(node.op == "bitcast" for node in ir.walk(self.combined))
+
+    def identity(self, types: Sequence[DType]) -> tuple[float, ...]:
+        return tuple(ir.value_of(field).item() for field in self.nothing)
+
+    def combine(self, a: State, b: State) -> State:
+        retyped = {old.dtype: new.dtype for old, new in zip(self.nothing, a, strict=True)}
+
+        def instantiate(node: Node) -> Node:
+            dtype = retyped.get(node.dtype, node.dtype)
+            if node.op == "variable":
+                side, number = node.attr
+                return {"a": a, "b": b}[side][number]
+            if node.op in ("const", "literal"):
+                return ir.const(ir.value_of(node), dtype)
+            if node.op == "cast":
+                return ir.cast(node.args[0], dtype)
+            return Node(node.op, node.args, dtype, (), node.attr)
+
+        return ir.rewrite(self.combined, instantiate)
+
+    def __repr__(self) -> str:
+        return f"Recorded({ir.listing([*self.nothing, *self.combined])!r})"

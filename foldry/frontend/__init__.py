@@ -1,0 +1,1 @@
+"""User code to graphs: the NumPy tracer, `jit` and the eager functions."""

@@ -1,0 +1,1 @@
+"""Code and arrays to arrays. Imports neither the compiler nor TVM."""

@@ -1,0 +1,1 @@
+"""Schedule records, and the rules that choose one for a kernel and its sizes."""
