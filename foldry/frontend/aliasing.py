@@ -1,0 +1,57 @@
+"""Writes to traced arrays. Graphs are pure, so a write gives the tracer new nodes.
+
+Its views would have changed as well in NumPy. They lose their nodes, and using one is an error.
+"""
+
+import weakref
+from typing import Any
+
+from foldry.compiler import graph, ir
+from foldry.compiler.ir import Node
+from foldry.errors import unsupported
+from foldry.frontend.operands import cast, check_broadcasts, lift
+from foldry.frontend.tracer import Memory, Parts, Tracer
+
+
+def alias(base: Tracer, view: Tracer) -> Tracer:
+    """Note that NumPy may make `view` without copying `base`, and return it."""
+    if base.memory is None:
+        base.memory = Memory(writable=True, aliases=[weakref.ref(base)])
+    view.memory = base.memory
+    view.memory.aliases.append(weakref.ref(view))
+    return view
+
+
+def writable(target: Any) -> Tracer:
+    if not isinstance(target, Tracer) or (target.memory and not target.memory.writable):
+        raise unsupported(
+            "writing into an argument or a NumPy array from a traced function",
+            "return the new value, and write `a = a + b` for `a += b`",
+        )
+    return lift(target)
+
+
+def assign(target: Any, value: Tracer, where: Node | None = None) -> Tracer:
+    """`numpy.copyto` with unsafe casting; returns the target."""
+    written = writable(target)
+    check_broadcasts(value.dims, written.dims)
+    parts: Parts = (value if value.dtype == written.dtype else cast(value, written.dtype)).parts
+    if where is not None:
+        parts = tuple(ir.select(where, *pair) for pair in zip(parts, written.parts, strict=True))
+    parts = tuple(graph.broadcast_to(part, written.dims) for part in parts)
+    if written.memory is not None:
+        for reference in written.memory.aliases:
+            if (stale := reference()) is not None:
+                del stale.parts
+        written.memory.aliases[:] = [weakref.ref(written)]
+    written.parts = parts
+    return written
+
+
+def deliver(result: Tracer, out: Any) -> Tracer:
+    """The result of a function that takes `out=`."""
+    if out is None:
+        return result
+    if writable(out).dims != result.dims:
+        raise ValueError(f"out has shape {out.dims}, but the result has shape {result.dims}")
+    return assign(out, result)

@@ -1,0 +1,127 @@
+"""The state of one run of a function over tracers."""
+
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+import numpy as np
+
+from foldry import sizes
+from foldry.compiler import graph, ir
+from foldry.compiler.ir import Node
+from foldry.errors import UnsupportedError, unsupported
+from foldry.runtime.arrays import spec_of
+from foldry.runtime.program import Failure, Input
+from foldry.sizes import Size
+
+MAX_NODES = 100_000
+WATCHED_BYTES = 256 * 1024  # arrays up to this size are copied, to notice when they change
+_SMALLEST_HIDDEN_SIZE = 2
+
+
+class Retrace(BaseException):
+    """Abandons a run that needs what it was not told. No `except Exception` can swallow it."""
+
+
+class Recording:
+    def __init__(self, *, hides_sizes: bool = False) -> None:
+        self.hides_sizes = hides_sizes
+        self.inputs: list[Input] = []
+        self.captured: list[Any] = []
+        self.operations = 0
+        # Why the run was abandoned. Kept here, since NumPy's C code may drop an exception.
+        self.needed_inputs: set[int] = set()
+        self.needs_sizes = False
+        self._captures: dict[int, tuple[tuple[Node, ...], bytes | None]] = {}
+
+    @property
+    def abandoned(self) -> bool:
+        return self.needs_sizes or bool(self.needed_inputs)
+
+    def array(self, name: str, example: Any) -> tuple[Node, ...]:
+        """Add an input for an array, or for a Spec."""
+        self.inputs.append(Input(name, spec_of(example)))
+        return graph.array_input(len(self.inputs) - 1, self.inputs[-1].spec)
+
+    def number(self, name: str, example: Any) -> Node:
+        """Add an input that is passed by value."""
+        self.inputs.append(Input(name, spec_of(np.asarray(example)), by_value=True))
+        return graph.scalar_input(len(self.inputs) - 1, self.inputs[-1].spec.dtype)
+
+    def capture(self, array: Any) -> tuple[Node, ...]:
+        """The input for an array from the function's surroundings, which every call reads anew."""
+        content = array.tobytes() if _is_watched(array) else None
+        if id(array) not in self._captures:
+            nodes = self.array(f"captured array {len(self.captured)}", array)
+            self._captures[id(array)] = nodes, content
+            self.captured.append(array)
+        nodes, first_content = self._captures[id(array)]
+        if content != first_content:
+            raise unsupported(
+                "changing a NumPy array after a traced operation has read it",
+                "give the operation a copy",
+            )
+        return nodes
+
+    def demand_value(self, nodes: tuple[Node, ...], what: str, advice: str) -> NoReturn:
+        """Start again with the numbers that `nodes` are computed from, if that is all it takes."""
+        below = ir.walk(nodes)
+        numbers = {node.attr for node in below if node.op == "scalar"}
+        if not numbers or any(node.op == "input" for node in below):
+            raise unsupported(what, advice)
+        self.needed_inputs |= numbers
+        raise Retrace
+
+    def reveal(self, size: Size) -> None:
+        """Call before user code sees `size`."""
+        if self.hides_sizes and not isinstance(size, int):
+            self.needs_sizes = True
+            raise Retrace
+
+    def require(self, x: Node, margin: Size, failure: Failure) -> Node:
+        """`graph.require`, left out where the margin cannot be negative."""
+        least = margin
+        if self.hides_sizes:
+            least = sizes.evaluate(margin, _HiddenSizes(), sizes.maximum)
+        if sizes.maximum(least, 0) == least:
+            return x
+        self.reveal(margin)
+        return graph.require(x, margin, failure)
+
+
+class _HiddenSizes(dict[str, Size]):
+    """Each hidden size, as the least that it can be plus an unknown excess."""
+
+    def __missing__(self, name: str) -> Size:
+        return sizes.symbol(name) + _SMALLEST_HIDDEN_SIZE
+
+
+def _is_watched(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.nbytes <= WATCHED_BYTES
+
+
+ACTIVE: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+def current() -> Recording:
+    recording = ACTIVE.get()
+    if recording is None:
+        raise escaped()
+    return recording
+
+
+def is_tracing() -> bool:
+    """Whether the caller is running inside a function that is being traced."""
+    return ACTIVE.get() is not None
+
+
+def escaped() -> UnsupportedError:
+    return unsupported(
+        "using a traced array outside the call that traced it", "return it from the function"
+    )
+
+
+def too_large() -> UnsupportedError:
+    return unsupported(
+        f"graphs of more than {MAX_NODES:,} operations",
+        "move Python loops out of the function, or write them as array operations",
+    )

@@ -1,0 +1,146 @@
+"""Running a function on tracers, to get its graph."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from foldry import trees
+from foldry.compiler import ir
+from foldry.compiler.graph import Graph, Output
+from foldry.errors import unsupported
+from foldry.frontend import library  # noqa: F401  (it registers what tracers can do)
+from foldry.frontend.operands import from_input, is_array, lift, stored
+from foldry.frontend.recording import ACTIVE, MAX_NODES, Recording, Retrace, too_large
+from foldry.frontend.scalars import Number, is_by_value
+from foldry.frontend.tracer import Tracer
+from foldry.runtime.program import Interface
+from foldry.spec import Spec
+from foldry.trees import Branch, Fixed, Outline
+
+# What a function may return besides arrays: values that cannot hold a tracer, or change.
+_CONSTANTS = (type(None), int, float, complex, str, bytes, np.dtype, type)
+
+
+def is_leaf(x: Any) -> bool:
+    """Whether an argument becomes an input of the graph, and not a part of its signature."""
+    if isinstance(x, Tracer) or type(x) in (int, float):
+        return True
+    if isinstance(x, np.generic):
+        return not isinstance(x, np.bool_ | np.complexfloating | np.character)
+    return is_array(x)
+
+
+def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
+    """The graph of `fn` for arguments like these, in which a Spec may stand for an array."""
+    graph = _trace(fn, args, kwargs, hides_sizes=False)
+    assert graph is not None
+    return graph
+
+
+def trace_hiding_sizes(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Graph | None:
+    """The graph for any sizes of 2 or more in place of the names, or None if `fn` depends on them.
+
+    The user never wrote those names, so neither their code nor an error may show one.
+    """
+    try:
+        return _trace(fn, args, kwargs, hides_sizes=True)
+    except Exception:  # a real error comes up again when the sizes are given
+        return None
+
+
+def _trace(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *, hides_sizes: bool
+) -> Graph | None:
+    leaves, outline = trees.flatten((args, kwargs), is_leaf)
+    names = list(_leaf_names(fn, outline))
+    fixed = {number for number, leaf in enumerate(leaves) if not is_by_value(leaf)}
+    while True:
+        free = [number for number in range(len(leaves)) if number not in fixed]
+        marks = (Fixed(leaf) if number in fixed else None for number, leaf in enumerate(leaves))
+        recording = Recording(hides_sizes=hides_sizes)
+        token = ACTIVE.set(recording)
+        try:
+            tracers = [_argument(recording, names[number], leaves[number]) for number in free]
+            graph = _record(recording, fn, _with_leaves(outline, marks), tracers)
+            if not recording.abandoned:
+                return graph
+        except (Retrace, Exception):
+            if not recording.abandoned:
+                raise
+        finally:
+            ACTIVE.reset(token)
+        if recording.needs_sizes:
+            return None
+        fixed.update(free[number] for number in recording.needed_inputs)
+
+
+def _argument(recording: Recording, name: str, example: Any) -> Tracer:
+    if isinstance(example, Tracer):
+        example = Spec(example.dims, example.dtype)
+    if isinstance(example, int | float | np.generic):
+        return Number(type(example), recording.number(name, example))
+    return from_input(recording.array(name, example))
+
+
+def _record(
+    recording: Recording, fn: Callable[..., Any], arguments: Outline, tracers: list[Tracer]
+) -> Graph:
+    args, kwargs = trees.unflatten(arguments, iter(tracers))
+    returned, results = trees.flatten(fn(*args, **kwargs), _is_result)
+    outputs = tuple(Output(Spec(x.dims, x.dtype), stored(x, x.dtype)) for x in map(lift, returned))
+    for array in recording.captured:
+        recording.capture(array)  # refuses one that has changed since it was read
+    name = getattr(inspect.unwrap(fn), "__name__", type(fn).__name__)
+    interface = Interface(name, tuple(recording.inputs), arguments, results)
+    graph = Graph(interface, outputs, tuple(recording.captured))
+    if len(ir.walk(graph.roots)) > MAX_NODES:
+        raise too_large()
+    return graph
+
+
+def _is_result(x: Any) -> bool:
+    if isinstance(x, Tracer) or is_array(x):
+        return True
+    if not isinstance(x, (tuple, list, dict, *_CONSTANTS)):
+        raise unsupported(f"returning a {type(x).__name__}", "use tuples, lists and dicts")
+    return False
+
+
+def _with_leaves(outline: Outline, leaves: Iterator[Outline]) -> Outline:
+    if isinstance(outline, Branch):
+        return outline._replace(children=tuple(_with_leaves(c, leaves) for c in outline.children))
+    return next(leaves) if outline is None else outline
+
+
+def _leaf_names(fn: Callable[..., Any], arguments: Outline) -> Iterator[str]:
+    """Such as `x` and `layers[0]['bias']`."""
+    assert isinstance(arguments, Branch)
+    args, kwargs = arguments.children
+    assert isinstance(args, Branch) and isinstance(kwargs, Branch)
+    positional = zip(_positional_names(fn), args.children, strict=False)
+    for name, outline in (*positional, *zip(kwargs.keys, kwargs.children, strict=True)):
+        yield from _paths(name, outline)
+
+
+def _positional_names(fn: Callable[..., Any]) -> Iterator[str]:
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):  # written in C
+        parameters = []
+    yield from (p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+    rest = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), "args")
+    yield from (f"{rest}[{number}]" for number in itertools.count())
+
+
+def _paths(name: str, outline: Outline) -> Iterator[str]:
+    if outline is None:
+        yield name
+    elif isinstance(outline, Branch):
+        keys = outline.keys or range(len(outline.children))
+        for key, child in zip(keys, outline.children, strict=True):
+            yield from _paths(f"{name}[{key!r}]", child)
