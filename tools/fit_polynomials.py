@@ -47,10 +47,12 @@ def odd(
     return Fit(name, formula, interval, terms, lambda z: exact(z**0.5), mp.sqrt, lambda z: z**1.5)
 
 
-def erf_exponent(bits: int, limit: int, terms: int) -> Fit:
+def erf_exponent(bits: int, terms: int) -> Fit:
+    eps = mp.mpf(float(np.finfo(f"float{bits}").eps))
+    limit = mp.sqrt(-mp.log(eps / 2))
     # An error in the exponent reaches erf scaled by erfc. The floor keeps the far end, which would
     # otherwise be free, close enough that erf rounds to 1 there.
-    floor = 2 * float(np.finfo(f"float{bits}").eps)
+    floor = 2 * eps
     return Fit(
         "ERF", "erf(x) = -expm1(-x - x P(x))", (0, limit), {bits: terms},
         lambda x: -mp.log(mp.erfc(x)), lambda x: x, lambda x: x,
@@ -87,8 +89,8 @@ FITS = (
         lambda z: mp.cos(z**0.5), lambda z: 1, lambda z: z),
     odd("ASIN", "asin(x) = x + x^3 P(x^2)", mp.asin, 0.5, {32: 5, 64: 12}),
     odd("ATAN", "atan(x) = x + x^3 P(x^2)", mp.atan, 1, {32: 8, 64: 20}),
-    erf_exponent(32, limit=4, terms=9),
-    erf_exponent(64, limit=6, terms=22),
+    erf_exponent(32, terms=8),
+    erf_exponent(64, terms=23),
 )  # fmt: skip
 
 

@@ -11,7 +11,7 @@ from foldry.compiler.elementary.exponential import cosh, erf, exp, exp2, expm1, 
 from foldry.compiler.elementary.floats import copysign
 from foldry.compiler.elementary.halves import narrow, round_to_odd, widen
 from foldry.compiler.elementary.logarithm import acosh, asinh, atanh, log, log1p, log2, log10
-from foldry.compiler.elementary.power import power
+from foldry.compiler.elementary.powers import power
 from foldry.compiler.elementary.trigonometric import acos, asin, atan, atan2, cos, sin, tan
 from foldry.compiler.ir import Node
 

@@ -5,7 +5,14 @@ import math
 from foldry.compiler import ir
 from foldry.compiler.elementary import coefficients
 from foldry.compiler.elementary.exponential import Exponent
-from foldry.compiler.elementary.floats import either, format_of, horner, leading, with_sign_of
+from foldry.compiler.elementary.floats import (
+    either,
+    format_of,
+    horner,
+    leading,
+    outside,
+    with_sign_of,
+)
 from foldry.compiler.elementary.logarithm import split
 from foldry.compiler.ir import Node, cast, equal, fma, rare, select
 from foldry.dtypes import FLOAT32, FLOAT64
@@ -37,8 +44,8 @@ def hypot(x: Node, y: Node) -> Node:
     scale = either(usual < 1, far, 1 / far, like=x)
     infinite = equal(abs(x), math.inf) | equal(abs(y), math.inf)  # even if the other is NaN
     unusual = select(infinite, math.inf, length(x * scale, y * scale) / scale)
-    safe = (usual > math.sqrt(form.smallest_normal * 2**form.precision)) & (usual < math.inf)
-    return rare(~safe, unusual, usual)
+    lowest_safe = math.sqrt(form.smallest_normal * 2**form.precision)
+    return rare(outside(usual, lowest_safe, math.inf), unusual, usual)
 
 
 def fmod(x: Node, y: Node) -> Node:

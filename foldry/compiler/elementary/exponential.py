@@ -18,13 +18,13 @@ from foldry.compiler.elementary.floats import (
 from foldry.compiler.ir import Node, fma, rare, select
 
 LN2 = math.log(2)
-_LONG_LN2 = Fraction("0.6931471805599453094172321214581765680755")
+LONG_LN2 = Fraction("0.6931471805599453094172321214581765680755")
 
 
-def ln2_pieces(like: Node) -> list[float]:
-    """log(2) in two terms, of which the first times any exponent is exact."""
+def per_binade(constant: Fraction, like: Node) -> list[float]:
+    """A constant in two terms, of which the first times any exponent is exact."""
     form = format_of(like)
-    return pieces(_LONG_LN2, form.precision - form.exponent_bits, 2)
+    return pieces(constant, form.precision - form.exponent_bits, 2)
 
 
 @dataclass(frozen=True)
@@ -66,15 +66,17 @@ class Scaling:
         self.exponent = Exponent.nearest(self.x, 1 / self._binade, self._lift)
 
     def apply(self, lowered: Node) -> Node:
+        """2^n times a factor near 1, which the caller has multiplied by `lowering`."""
         spare = 2 * self._lift
         in_two_steps = lowered * self.exponent.power(-spare) * 2.0**spare
-        large = select(self.x > (self._top + 3) * self._binade, math.inf, in_two_steps)
+        hopeless = self.x > (self._top + 3) * self._binade  # even if the factor holds a half
+        large = select(hopeless, math.inf, in_two_steps)
         is_large = self.x > (self._top - self._lift) * self._binade
         return rare(is_large, large, lowered * self.exponent.power())
 
 
 def _remainder(x: Node, n: Node) -> Node:
-    high, low = ln2_pieces(x)
+    high, low = per_binade(LONG_LN2, x)
     return fma(n, -low, fma(n, -high, x))
 
 
@@ -92,12 +94,12 @@ def exp2(x: Node) -> Node:
     return scaling.apply(horner(scaling.x - scaling.exponent.value, series))
 
 
-def saturation(like: Node) -> float:
+def _saturation(like: Node) -> float:
     """From here on exp(x) swamps 1, and 1 swamps exp(-x)."""
     return (format_of(like).precision + 3) * LN2
 
 
-def moderate_expm1(x: Node) -> Node:
+def _moderate_expm1(x: Node) -> Node:
     """expm1 where 2^n is a normal number. The sign of a zero is lost."""
     exponent = Exponent.nearest(x, 1 / LN2)
     r, power = _remainder(x, exponent.value), exponent.power()
@@ -110,12 +112,12 @@ def _near_overflow(x: Node) -> Node:
 
 
 def expm1(x: Node) -> Node:
-    usual = with_sign_of(x, moderate_expm1(at_least(x, -saturation(x))))
+    usual = with_sign_of(x, _moderate_expm1(at_least(x, -_saturation(x))))
     return rare(_near_overflow(x), exp(x), usual)
 
 
 def sinh(x: Node) -> Node:
-    grown = moderate_expm1(abs(x))
+    grown = _moderate_expm1(abs(x))
     usual = (grown + grown / (grown + 1)) * 0.5
     return with_sign_of(x, rare(_near_overflow(abs(x)), exp(abs(x), times=0.5), usual))
 
@@ -126,16 +128,12 @@ def cosh(x: Node) -> Node:
 
 
 def tanh(x: Node) -> Node:
-    grown = moderate_expm1(at_most(abs(x) + abs(x), saturation(x)))
+    grown = _moderate_expm1(at_most(abs(x) + abs(x), _saturation(x)))
     return with_sign_of(x, grown / (grown + 2))
 
 
 def erf(x: Node) -> Node:
     """erfc falls as the exponential of a near-parabola, so one polynomial serves every x."""
-    size = at_most(abs(x), coefficients_limit(x))
+    size = at_most(abs(x), math.sqrt(format_of(x).precision * LN2))  # erf rounds to 1 there
     decay = fma(size, horner(size, [-c for c in coefficients.ERF[x.dtype]]), -size)
-    return with_sign_of(x, abs(moderate_expm1(decay)))
-
-
-def coefficients_limit(x: Node) -> float:
-    return 4 if x.dtype.itemsize == 4 else 6
+    return with_sign_of(x, abs(_moderate_expm1(decay)))

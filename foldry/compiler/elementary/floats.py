@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from foldry.compiler.ir import Node, Operand, bitcast, const, fma, select
+import numpy as np
+
+from foldry.compiler.ir import Node, bitcast, const, fma, select
 from foldry.dtypes import FLOAT32, FLOAT64, DType, integer
 
 
@@ -54,6 +56,15 @@ def from_bits(bits: Node) -> Node:
     return bitcast(bits, FLOAT32 if bits.dtype.itemsize == 4 else FLOAT64)
 
 
+def bits_of(value: float, like: Node) -> int:
+    return int(np.array(value, like.dtype).view(to_bits(like).dtype))
+
+
+def outside(x: Node, low: float, high: float) -> Node:
+    """Whether x is NaN or not in [low, high), both positive. One comparison, thanks to wrapping."""
+    return to_bits(x) - bits_of(low, x) >= bits_of(high, x) - bits_of(low, x)
+
+
 def sign_of(x: Node) -> Node:
     """The bits of x, all cleared but the sign."""
     return to_bits(x) & format_of(x).sign_bit
@@ -72,12 +83,12 @@ def copysign(x: Node, y: Node) -> Node:
     return with_sign_of(y, abs(x))
 
 
-def at_least(x: Node, bound: Operand) -> Node:
+def at_least(x: Node, bound: float) -> Node:
     """One instruction where `maximum` takes three. A NaN x stays."""
     return select(x < bound, bound, x)
 
 
-def at_most(x: Node, bound: Operand) -> Node:
+def at_most(x: Node, bound: float) -> Node:
     return select(x > bound, bound, x)
 
 

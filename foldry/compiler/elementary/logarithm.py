@@ -6,30 +6,27 @@ from fractions import Fraction
 
 from foldry.compiler import ir
 from foldry.compiler.elementary import coefficients
-from foldry.compiler.elementary.exponential import LN2
+from foldry.compiler.elementary.exponential import LN2, per_binade
 from foldry.compiler.elementary.floats import (
+    bits_of,
     either,
     format_of,
     from_bits,
     horner,
-    pieces,
+    outside,
     to_bits,
     with_sign_of,
 )
-from foldry.compiler.ir import Node, const, equal, fma, rare, select
+from foldry.compiler.ir import Node, equal, fma, rare, select
 
 _LONG_LOG10_2 = Fraction("0.3010299956639811952137388947244930267682")
 
 
-def _pattern(value: float, like: Node) -> int:
-    return int.from_bytes(const(value, like.dtype).attr, "little")
-
-
 def split_normal(x: Node) -> tuple[Node, Node]:
     """k and m, both floats, with x = 2^k m and m in [sqrt(1/2), sqrt(2)); x is positive."""
-    form, lowest = format_of(x), _pattern(math.sqrt(0.5), x)
-    carried = to_bits(x) + (_pattern(1, x) - lowest)  # the exponent now steps at sqrt(2)
-    held = from_bits((carried >> form.fraction_bits) | _pattern(form.rounder, x))
+    form, lowest = format_of(x), bits_of(math.sqrt(0.5), x)
+    carried = to_bits(x) + (bits_of(1, x) - lowest)  # the exponent now steps at sqrt(2)
+    held = from_bits((carried >> form.fraction_bits) | bits_of(form.rounder, x))
     m = from_bits((carried & ((1 << form.fraction_bits) - 1)) + lowest)
     return held - (form.rounder + form.bias), m
 
@@ -55,11 +52,10 @@ def _logarithm(x: Node, join: Callable[[Node, Node], Node]) -> Node:
     def from_parts(k: Node, m: Node) -> Node:
         return join(k, _small_log1p(m - 1))
 
-    finite = x < math.inf
-    positive = select(finite, from_parts(*split(x)), x)
+    positive = select(x < math.inf, from_parts(*split(x)), x)
     unusual = select(x > 0, positive, either(equal(x, 0), -math.inf, math.nan, like=x))
-    normal = (x >= format_of(x).smallest_normal) & finite
-    return rare(~normal, unusual, from_parts(*split_normal(x)))
+    abnormal = outside(x, format_of(x).smallest_normal, math.inf)
+    return rare(abnormal, unusual, from_parts(*split_normal(x)))
 
 
 def log(x: Node) -> Node:
@@ -72,15 +68,14 @@ def log2(x: Node) -> Node:
 
 def log10(x: Node) -> Node:
     """With log10(2) in two terms, so that powers of ten give whole numbers."""
-    form = format_of(x)
-    high, low = pieces(_LONG_LOG10_2, form.precision - form.exponent_bits, 2)
+    high, low = per_binade(_LONG_LOG10_2, x)
     return _logarithm(x, lambda k, rest: fma(k, high, fma(k, low, rest * math.log10(math.e))))
 
 
 def _moderate_log1p(x: Node) -> Node:
     """log1p for x above -1 and not huge. m - 1 is taken from x, as 1 + x has lost low bits."""
     k, m = split_normal(x + 1)
-    inverse_power = from_bits(to_bits(m) - to_bits(x + 1) + _pattern(1, x))
+    inverse_power = from_bits(to_bits(m) - to_bits(x + 1) + bits_of(1, x))
     return fma(k, LN2, _small_log1p(fma(x, inverse_power, inverse_power - 1)))
 
 
@@ -90,8 +85,8 @@ def _huge(like: Node) -> float:
 
 
 def log1p(x: Node) -> Node:
-    moderate = (x > -1) & (x < _huge(x))
-    return rare(~moderate, log(x + 1), with_sign_of(x, _moderate_log1p(x)))
+    extreme = outside(x + 1, format_of(x).smallest_normal, _huge(x))
+    return rare(extreme, log(x + 1), with_sign_of(x, _moderate_log1p(x)))
 
 
 def asinh(x: Node) -> Node:
@@ -103,12 +98,12 @@ def asinh(x: Node) -> Node:
 def acosh(x: Node) -> Node:
     above = x - 1
     excess = above + ir.apply("sqrt", fma(above, above, above + above))
-    moderate = (x >= 1) & (x < _huge(x))
-    return rare(~moderate, select(x < 1, math.nan, log(x) + LN2), _moderate_log1p(excess))
+    extreme = select(x < 1, math.nan, log(x) + LN2)
+    return rare(outside(x, 1, _huge(x)), extreme, _moderate_log1p(excess))
 
 
 def atanh(x: Node) -> Node:
     size = abs(x)
     inside = _moderate_log1p((size + size) / (1 - size)) * 0.5
-    outside = either(equal(size, 1), math.inf, math.nan, like=x)
-    return with_sign_of(x, select(size < 1, inside, outside))
+    beyond = either(equal(size, 1), math.inf, math.nan, like=x)
+    return with_sign_of(x, select(size < 1, inside, beyond))

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from fractions import Fraction
+from functools import reduce
+from operator import add
 
 from foldry.compiler import ir
 from foldry.compiler.elementary import coefficients
@@ -17,7 +19,7 @@ from foldry.compiler.elementary.floats import (
     to_bits,
     with_sign_of,
 )
-from foldry.compiler.ir import Node, bitcast, cast, equal, fma, rare, select
+from foldry.compiler.ir import Node, bitcast, cast, const, equal, fma, rare, select
 from foldry.dtypes import FLOAT32, FLOAT64, integer
 
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291048747")
@@ -31,15 +33,23 @@ def _is_negative(bits: Node) -> Node:
     return bitcast(bits, integer("i", bits.dtype.itemsize)) < 0
 
 
+def _remainder(x: Node, count: Node, compensated: bool) -> Node:
+    """x - count pi/2. Each piece after the first may cost a rounding, unless `compensated`."""
+    first, *others = pieces(_HALF_PI, format_of(x).precision - _COUNT_BITS[x.dtype], 4)
+    r, lost = fma(count, -first, x), []
+    for piece in others:
+        before, r = r, fma(count, -piece, r)
+        lost.append(fma(count, -piece, before - r))
+    return r + reduce(add, lost) if compensated else r
+
+
 class _Angle:
     """|x| as whole quarter turns and a remainder, with the remainder's sine and cosine."""
 
-    def __init__(self, x: Node) -> None:
+    def __init__(self, x: Node, *, compensated: bool = False) -> None:
         form = format_of(x)
         held = fma(abs(x), 2 / math.pi, form.rounder)
-        r = abs(x)
-        for piece in pieces(_HALF_PI, form.precision - _COUNT_BITS[x.dtype], 4):
-            r = fma(held - form.rounder, -piece, r)
+        r = _remainder(abs(x), held - form.rounder, compensated)
         self.sine = odd_series(r, r * r, coefficients.SIN)
         self.cosine = horner(r * r, (1, *coefficients.COS[x.dtype]))
         # The two low bits of the count, each moved to where a sign is.
@@ -71,7 +81,7 @@ def _near_cos(x: Node) -> Node:
 
 
 def _near_tan(x: Node) -> Node:
-    angle = _Angle(x)
+    angle = _Angle(x, compensated=True)  # the ratio magnifies the remainder's error
     ratio = angle.if_odd(angle.cosine, angle.sine) / angle.if_odd(angle.sine, angle.cosine)
     return flip_sign(ratio, angle.quarter_turn ^ sign_of(x))
 
@@ -113,22 +123,19 @@ def acos(x: Node) -> Node:
     return select(small, math.pi / 2 - signed, fma(signed, 2, either(x < 0, math.pi, 0, like=x)))
 
 
-def _first_quadrant(slope: Node, steep: Node) -> Node:
-    """The angle of a slope in [0, 1], which is measured from the vertical where `steep`."""
+def _first_quadrant(rise: Node, run: Node) -> Node:
+    """The angle of a point, measured from the nearer axis so that the slope is at most 1."""
+    steep = rise > run
+    slope = select(steep, run, rise) / select(steep, rise, run)
     angle = odd_series(slope, slope * slope, coefficients.ATAN)
-    return select(steep, _complement(angle), angle)
+    diagonal = either(run > 0, math.pi / 4, 0, like=run)  # this covers inf / inf and 0 / 0
+    return select(equal(rise, run), diagonal, select(steep, _complement(angle), angle))
 
 
 def atan(x: Node) -> Node:
-    steep = abs(x) > 1
-    return with_sign_of(x, _first_quadrant(select(steep, 1 / abs(x), abs(x)), steep))
+    return with_sign_of(x, _first_quadrant(abs(x), const(1, x.dtype)))
 
 
 def atan2(y: Node, x: Node) -> Node:
-    rise, run = abs(y), abs(x)
-    steep = rise > run
-    slope = select(steep, run, rise) / select(steep, rise, run)
-    # 0 / 0 lies on the axis, and inf / inf on the diagonal.
-    slope = select(equal(rise, run), either(run > 0, 1, 0, like=x), slope)
-    angle = _first_quadrant(slope, steep)
+    angle = _first_quadrant(abs(y), abs(x))
     return with_sign_of(y, select(_is_negative(to_bits(x)), math.pi - angle, angle))

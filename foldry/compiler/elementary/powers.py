@@ -5,7 +5,7 @@ import math
 
 from foldry.compiler import ir
 from foldry.compiler.elementary import coefficients
-from foldry.compiler.elementary.exponential import Exponent, Scaling, ln2_pieces
+from foldry.compiler.elementary.exponential import LONG_LN2, Exponent, Scaling, per_binade
 from foldry.compiler.elementary.floats import (
     at_least,
     at_most,
@@ -44,7 +44,7 @@ def _long_log(x: Node) -> tuple[Node, Node]:
     cubic_head = leading(cube_head * (2 / 3), _HALF_PRECISION)
     cube_tail = fma(s_tail, fma(s_head, s + s_head, square), fma(cubic_head, -1.5, cube_head))
 
-    ln2_head, ln2_tail = ln2_pieces(x)
+    ln2_head, ln2_tail = per_binade(LONG_LN2, x)
     rest = fma(cube_tail, 2 / 3, fma(s_tail, 2, k * ln2_tail))
     rest = fma(square * square * s, horner(square, coefficients.LONG_LOG[FLOAT64]), rest)
     head = leading(fma(k, ln2_head, fma(s_head, 2, cubic_head + rest)), _HALF_PRECISION)
@@ -55,7 +55,7 @@ def _long_log(x: Node) -> tuple[Node, Node]:
 def _long_exp(head: Node, tail: Node) -> Node:
     """exp(head + tail), with little error but the last rounding."""
     scaling = Scaling(head)
-    n, (ln2_head, ln2_tail) = scaling.exponent.value, ln2_pieces(head)
+    n, (ln2_head, ln2_tail) = scaling.exponent.value, per_binade(LONG_LN2, head)
     tail = select(abs(head) < 1000, tail, 0)  # where the head decides alone, this may be wild
     r_head, r_tail = fma(n, -ln2_head, scaling.x), fma(n, -ln2_tail, tail)
     r = r_head + r_tail
