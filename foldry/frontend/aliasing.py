@@ -15,6 +15,8 @@ from foldry.frontend.tracer import Memory, Parts, Tracer
 
 def alias(base: Tracer, view: Tracer) -> Tracer:
     """Note that NumPy may make `view` without copying `base`, and return it."""
+    if base.is_scalar:
+        return view
     if base.memory is None:
         base.memory = Memory(writable=True, aliases=[weakref.ref(base)])
     view.memory = base.memory

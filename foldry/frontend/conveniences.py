@@ -127,7 +127,7 @@ def _nan_to_num(
     parts = x.parts
     if is_inexact(x.dtype):
         dtype = dtypes.component(x.dtype)
-        largest = float(ml_dtypes.finfo(dtype).max)
+        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         values = nan, largest if posinf is None else posinf, -largest if neginf is None else neginf
         (for_nan,), (high,), (low,) = (convert(operand(value), dtype) for value in values)
         parts = tuple(
@@ -144,11 +144,11 @@ def _by_sign(x: ir.Node, positive: ir.Node, negative: ir.Node, neither: ir.Node)
 
 @implements(np.isclose)
 def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: Any = False) -> Tracer:
-    x, y = operand(a), operand(b)
-    dtype = common_type(x, y, 1.0)
-    x, y = promote(x, dtype), promote(y, dtype)
-    close = (abs(x - y) <= atol + rtol * abs(y)) & elementwise(np.isfinite, y) | (x == y)
-    return close | (x != x) & (y != y) if equal_nan else close
+    operands = operand(a), operand(b)
+    x, y = (promote(z, common_type(*operands, 1.0)) for z in operands)
+    close: Tracer = (abs(x - y) <= abs(y) * rtol + atol) & elementwise(np.isfinite, y)
+    close |= elementwise(np.equal, x, y)
+    return close | elementwise(np.isnan, x) & elementwise(np.isnan, y) if equal_nan else close
 
 
 @implements(np.allclose)

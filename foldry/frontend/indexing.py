@@ -168,7 +168,7 @@ def _gather(x: Tracer, indices: list[Node], unchecked: Sequence[int]) -> Tracer:
     checks = []
     for axis in unchecked:
         index, size = indices[axis], x.dims[axis]
-        failure = Failure("IndexError", f"an index is out of bounds for an axis with size {size}")
+        failure = Failure("IndexError", f"an index is out of bounds{_with_size(size)}")
         if 0 not in index.shape:
             x = required(x, size - 1, failure)
         length = graph.size_value(size)
@@ -179,6 +179,11 @@ def _gather(x: Tracer, indices: list[Node], unchecked: Sequence[int]) -> Tracer:
     for outside, failure in checks:
         parts = [fail_if_any(part, outside, failure) for part in parts]
     return Tracer(x.dtype, tuple(parts))
+
+
+def _with_size(size: Size) -> str:
+    """Leaves out a name, which may be one that the user never gave."""
+    return f" for an axis with size {size}" if isinstance(size, int) else ""
 
 
 def clamp(index: Node, size: Size) -> Node:

@@ -3,12 +3,28 @@
 from collections.abc import Callable
 from typing import Any
 
-from foldry.frontend import conveniences, indexing, moments, reductions  # noqa: F401
+from foldry.frontend import (
+    conveniences,
+    indexing,
+    joining,
+    moments,
+    normalisers,
+    norms,
+    products,
+    reductions,
+)
 
+# Every module that implements NumPy's functions, with those that are public under their own name.
 _PUBLIC = {
+    conveniences: "",
+    indexing: "",
+    joining: "",
     reductions: "sum prod max min ptp minmax argmax argmin all any count_nonzero "
     "nansum nanprod nanmax nanmin nanargmax nanargmin",
     moments: "mean var std average nanmean nanvar nanstd",
+    norms: "sum_of_squares norm vector_norm",
+    products: "dot vecdot",
+    normalisers: "logsumexp softmax log_softmax layer_norm rms_norm",
 }
 
 EAGER: dict[str, Callable[..., Any]] = {

@@ -18,7 +18,7 @@ from foldry.spec import Spec
 Operand: TypeAlias = Tracer | int | float | complex
 PYTHON_NUMBERS = (int, float, complex)
 
-UNSET: Any = np._NoValue  # type: ignore[attr-defined]  # the default in NumPy's own signatures
+UNSET: Any = np._NoValue  # the default in NumPy's own signatures
 
 _WORKING = {
     dtype: FLOAT32 if dtype in HALVES else dtypes.component(dtype) for dtype in dtypes.SUPPORTED
@@ -168,3 +168,8 @@ def mask_of(where: Any, shape: Shape) -> Node | None:
         check_casting(mask.dtype, BOOL, "safe")
     check_broadcasts(mask.dims, shape)
     return truth(*mask.parts)
+
+
+def as_inexact(x: Tracer) -> Tracer:
+    """Integers and bools as float64."""
+    return promote(x, x.dtype if is_inexact(x.dtype) else FLOAT64)

@@ -64,6 +64,8 @@ class Recording:
 
     def demand_value(self, nodes: tuple[Node, ...], what: str, advice: str) -> NoReturn:
         """Start again with the numbers that `nodes` are computed from, if that is all it takes."""
+        if ACTIVE.get() is not self:
+            raise escaped()
         below = ir.walk(nodes)
         numbers = {node.attr for node in below if node.op == "scalar"}
         if not numbers or any(node.op == "input" for node in below):
@@ -77,12 +79,16 @@ class Recording:
             self.needs_sizes = True
             raise Retrace
 
+    def distrust_hidden_sizes(self) -> None:
+        """Let the run go on, but have it done again with the real sizes."""
+        self.needs_sizes |= self.hides_sizes
+
     def require(self, x: Node, margin: Size, failure: Failure) -> Node:
         """`graph.require`, left out where the margin cannot be negative."""
         least = margin
         if self.hides_sizes:
             least = sizes.evaluate(margin, _HiddenSizes(), sizes.maximum)
-        if sizes.maximum(least, 0) == least:
+        if is_natural(least):
             return x
         self.reveal(margin)
         return graph.require(x, margin, failure)
@@ -93,6 +99,11 @@ class _HiddenSizes(dict[str, Size]):
 
     def __missing__(self, name: str) -> Size:
         return sizes.symbol(name) + _SMALLEST_HIDDEN_SIZE
+
+
+def is_natural(size: Size) -> bool:
+    """Whether the size is certain not to be negative."""
+    return sizes.maximum(size, 0) == size
 
 
 def _is_watched(array: Any) -> bool:

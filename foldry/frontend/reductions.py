@@ -1,7 +1,7 @@
 """Reductions that fold one operation: `ufunc.reduce`, and the functions that are names for it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -32,8 +32,10 @@ from foldry.frontend.tracer import Parts, Tracer, implements
 from foldry.frontend.ufuncs import elementwise, fail_if_any
 from foldry.runtime.program import Failure
 
+_Folder: TypeAlias = Callable[[Fold, Parts], Parts]
 
-def _bitwise(reducer: Plain) -> Callable[[Fold, Parts], Parts]:
+
+def _bitwise(reducer: Plain) -> _Folder:
     return lambda fold, x: fold.states(reducer, x)
 
 
@@ -61,7 +63,7 @@ def _extreme(reducer: Plain, fold: Fold, x: Parts) -> Parts:
     return real, ir.select(ir.isnan(real), np.nan, imag)
 
 
-def _extreme_or_nan(reducer: Plain) -> Callable[[Fold, Parts], Parts]:
+def _extreme_or_nan(reducer: Plain) -> _Folder:
     def extreme_or_nan(fold: Fold, x: Parts) -> Parts:
         extreme = _extreme(reducer, fold, x)
         if x[0].dtype.kind != "f":
@@ -82,7 +84,7 @@ def _log_total(fold: Fold, x: Parts) -> Parts:
     return (ir.apply("log", fold(SUM, ir.apply("exp", x[0] - shift))) + shift,)
 
 
-_FOLDS: dict[np.ufunc, Callable[[Fold, Parts], Parts]] = {
+_FOLDS: dict[np.ufunc, _Folder] = {
     np.add: _total,
     np.multiply: _product,
     np.maximum: lambda fold, x: _extreme(MAX, fold, x),
@@ -144,7 +146,7 @@ def _arg_extreme(
     reducer: ArgExtreme, a: Any, axis: Any, out: Any, keepdims: Any, *, skip_nans: bool = False
 ) -> Tracer:
     x = lift(a)
-    ask_numpy(np.argmax, x, axis=axis)
+    ask_numpy(np.nanargmax if skip_nans else np.argmax, x, axis=axis)
     fold = Fold(x, axis, keepdims)
     if skip_nans:
         fold.skip_nans(x)

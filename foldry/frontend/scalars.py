@@ -13,12 +13,13 @@ from foldry.dtypes import INT64, DType
 from foldry.errors import unsupported
 from foldry.frontend import recording
 from foldry.frontend.operands import PYTHON_NUMBERS, type_of, working
+from foldry.frontend.recording import is_natural
 from foldry.frontend.tracer import Tracer
 from foldry.runtime.program import Failure
 from foldry.sizes import Shape, Size
 
-# Python's floats and NumPy's agree on these, but for a division by zero.
-_FLOAT_OPERATORS = {np.add, np.subtract, np.multiply, np.divide, np.negative, np.absolute}
+# Python's floats and NumPy's agree on these, wherever Python's give a float at all.
+_FLOAT_OPERATORS = {np.add, np.subtract, np.multiply, np.divide, np.power, np.negative, np.abs}
 
 _SIZE_OPERATORS: dict[np.ufunc, Callable[..., Size]] = {
     np.add: operator.add,
@@ -41,7 +42,7 @@ class Number(Tracer):
         self.weak_type = kind if kind in PYTHON_NUMBERS else None
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """Lets `isinstance(eps, float)` take the branch that it takes without tracing."""
         return self.kind
 
@@ -56,8 +57,7 @@ class Number(Tracer):
     def _python_arithmetic(self, ufunc: np.ufunc, operands: tuple[Any, ...]) -> Tracer:
         """Between Python numbers the result is one too, and so is weakly typed."""
         is_float = ufunc is np.divide or any(type_of(x) is float for x in operands)
-        is_exact = ufunc in _FLOAT_OPERATORS or (ufunc is np.power and isinstance(self, Extent))
-        if not (is_float and is_exact) or complex in map(type, operands):
+        if ufunc not in _FLOAT_OPERATORS or not is_float or complex in map(type, operands):
             self.demand_value(f"numpy.{ufunc.__name__} of this Python number")
         return Number(float, *super()._operate(ufunc, *operands).parts)
 
@@ -109,11 +109,6 @@ class Extent(Number):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return str(self.formula)
-
-
-def is_natural(size: Size) -> bool:
-    """Whether the size is certain not to be negative."""
-    return sizes.maximum(size, 0) == size
 
 
 def shown(size: Size) -> Any:

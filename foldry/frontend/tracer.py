@@ -35,9 +35,18 @@ def implements(*originals: Any) -> Callable[[Function], Function]:
     return register
 
 
+def _dispatch(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return _IMPLEMENTATIONS[original](*args, **kwargs)
+    except Exception:
+        # A hidden size may be the cause, so user code that catches this must not shape the graph.
+        recording.current().distrust_hidden_sizes()
+        raise
+
+
 def _method(original: Any) -> Callable[..., Tracer]:
     def method(self: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-        return _IMPLEMENTATIONS[original](self, *args, **kwargs)
+        return _dispatch(original, self, *args, **kwargs)
 
     return method
 
@@ -58,9 +67,9 @@ def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[[Tracer, Any], Tracer], ...]:
     """An operator with its reflected and its in-place form."""
 
     def in_place(self: Tracer, other: Any) -> Tracer:
-        if not self.dims and self.memory is None:  # NumPy would have an immutable scalar here
+        if self.is_scalar:
             return self._operate(ufunc, self, other)
-        _IMPLEMENTATIONS[np.ufunc.__call__](ufunc, self, other, out=(self,))
+        _dispatch(np.ufunc.__call__, ufunc, self, other, out=(self,))
         return self
 
     return _binary(ufunc), _reflected(ufunc), in_place
@@ -106,6 +115,11 @@ class Tracer:
         return len(self.dims)
 
     @property
+    def is_scalar(self) -> bool:
+        """Whether NumPy would have an immutable scalar here, and not an array."""
+        return self.memory is None and not self.dims
+
+    @property
     def itemsize(self) -> int:
         return self.dtype.itemsize
 
@@ -117,19 +131,18 @@ class Tracer:
         self.demand_value(f"mixing this Python int with an array of {dtype}")
 
     def _operate(self, ufunc: np.ufunc, *operands: Any) -> Tracer:
-        result: Tracer = _IMPLEMENTATIONS[np.ufunc.__call__](ufunc, *operands)
+        result: Tracer = _dispatch(np.ufunc.__call__, ufunc, *operands)
         return result
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        implementation = _IMPLEMENTATIONS.get(getattr(np.ufunc, method))
-        if implementation is None:
+        if getattr(np.ufunc, method) not in _IMPLEMENTATIONS:
             raise unsupported(f"numpy.{ufunc.__name__}.{method}")
-        return implementation(ufunc, *inputs, **kwargs)
+        return _dispatch(getattr(np.ufunc, method), ufunc, *inputs, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function not in _IMPLEMENTATIONS:
             self.demand_value(f"{function.__module__}.{function.__name__}")
-        return _IMPLEMENTATIONS[function](*args, **kwargs)
+        return _dispatch(function, *args, **kwargs)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name == "parts":  # taken away by a write to an alias
@@ -142,6 +155,7 @@ class Tracer:
         raise AttributeError(f"a traced array has no attribute {name!r}")
 
     def __repr__(self) -> str:
+        self.recording.distrust_hidden_sizes()
         return f"Tracer({self.dtype.name}{list(self.dims)})"
 
     def __len__(self) -> int:
@@ -175,7 +189,7 @@ class Tracer:
     )
     __array__ = _needs_value(
         "turning a traced array into a NumPy array",
-        "leave out numpy.asarray, write numpy.stack for numpy.array and numpy.take(table, i) for "
+        "leave out numpy.asarray, join lists with numpy.stack, write numpy.take(table, i) for "
         "table[i], and use foldry.logsumexp, foldry.softmax and foldry.log_softmax for SciPy's",
     )
 

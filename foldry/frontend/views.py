@@ -1,5 +1,6 @@
 """Functions that rearrange an array, or describe it, and compute nothing."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -77,16 +78,13 @@ def squeeze(a: Any, axis: Any = None) -> Tracer:
     return permuted(x, [place for place in range(x.ndim) if place not in dropped])
 
 
-def _at_least(rank: int) -> Callable[..., Any]:
-    def at_least(*arrays: Any) -> Any:
-        results = [expand_dims(x, tuple(range(rank - x.ndim))) for x in map(lift, arrays)]
-        return results[0] if len(results) == 1 else tuple(results)
-
-    return at_least
+def at_least(rank: int, *arrays: Any) -> Any:
+    results = [expand_dims(x, tuple(range(rank - x.ndim))) for x in map(lift, arrays)]
+    return results[0] if len(results) == 1 else tuple(results)
 
 
-implements(np.atleast_1d)(_at_least(1))
-implements(np.atleast_2d)(_at_least(2))
+implements(np.atleast_1d)(functools.partial(at_least, 1))
+implements(np.atleast_2d)(functools.partial(at_least, 2))
 
 
 @implements(np.flip)
