@@ -1,0 +1,237 @@
+"""Noticing when something that a function reads from its surroundings has changed."""
+
+import dis
+import functools
+import inspect
+import operator
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterator, MutableMapping, MutableSequence
+from typing import Any
+
+import numpy as np
+
+from foldry.errors import is_library_file
+from foldry.frontend.operands import is_array
+from foldry.frontend.recording import WATCHED_BYTES
+from foldry.spec import Spec
+
+_MAX_OBJECTS = 20_000  # past this many, checking costs more than tracing again
+_IMMUTABLE = (type(None), int, float, complex, str, bytes, range, np.generic, np.dtype, np.ufunc)
+_VOLATILE_MODULES = ("numpy.random.", "random.", "secrets.", "time.", "datetime.", "uuid.")
+_ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+# Code that uses these can read attributes without naming them.
+_REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
+# Methods that do not run when an instance is computed with.
+_IDLE_METHODS = {"__init__", "__post_init__", "__new__", "__repr__", "__str__", "__eq__"}
+
+
+class Guards:
+    """What `fn` can reach by name, as it is now. `others` are objects that it will be handed.
+
+    `holds()` tells whether a graph traced now would still be right, and is compiled to a single
+    expression since it runs on every call. `trivial` is true if there is nothing to check.
+    """
+
+    __slots__ = ("holds", "trivial")
+
+    def __init__(self, fn: Callable[..., Any], *others: Any) -> None:
+        survey = _Survey(fn, *others)
+        conditions = ["False"] if survey.is_volatile else survey.conditions
+        source = (
+            "def holds():\n"
+            f"    try: return {' and '.join(conditions) or 'True'}\n"
+            "    except (KeyError, ValueError, AttributeError): return False  # now unbound\n"
+        )
+        scope = {} if survey.is_volatile else survey.scope
+        exec(source, scope)
+        self.holds: Callable[[], bool] = scope["holds"]
+        self.trivial = not conditions
+
+
+class _Survey:
+    """A walk over what is reachable, which writes a condition for each binding that it follows.
+
+    Any attribute name in the code may be meant for any object, so the walk goes on until neither
+    new objects nor new names turn up.
+    """
+
+    def __init__(self, fn: Callable[..., Any], *others: Any) -> None:
+        self.conditions: list[str] = []
+        self.scope: dict[str, Any] = {}
+        self.is_volatile = False
+        self._names: set[str] = set()
+        self._seen: dict[int, Any] = {}
+        self._owners: list[tuple[Any, set[str]]] = []  # each with the attributes already followed
+        self._pending = [fn, *others]
+        # A function from an installed package has that package's globals to be watched.
+        self._home = _package(getattr(inspect.unwrap(fn), "__module__", None))
+        while self._pending and not self.is_volatile:
+            self._visit(self._pending.pop())
+            if not self._pending:
+                for owner, followed in self._owners:
+                    self._follow_attributes(owner, followed)
+
+    def _expect(self, template: str, *values: Any) -> None:
+        names = [f"_{id(value)}" for value in values]
+        self.scope.update(zip(names, values, strict=True))
+        self.conditions.append(template.format(*names))
+
+    def _bind(self, template: str, holder: Any, value: Any) -> None:
+        self._expect(template + " is {}", holder, value)
+        self._pending.append(value)
+
+    def _bind_key(self, namespace: Any, name: str) -> None:
+        if name in namespace:
+            self._bind(f"{{}}[{name!r}]", namespace, namespace[name])
+        else:
+            self._expect(f"{name!r} not in {{}}", namespace)
+
+    def _is_users(self, x: Any) -> bool:
+        """Whether a function, a class or a module is the user's own."""
+        name = x.__name__ if isinstance(x, types.ModuleType) else getattr(x, "__module__", "")
+        if _package(name) == self._home and self._home not in ("foldry", "numpy", "builtins"):
+            return True
+        if isinstance(x, types.FunctionType):
+            return not is_library_file(x.__code__.co_filename)
+        module = x if isinstance(x, types.ModuleType) else sys.modules.get(name)
+        filename = getattr(module, "__file__", None)
+        return not is_library_file(filename) if filename else name not in sys.builtin_module_names
+
+    def _visit(self, x: Any) -> None:
+        if isinstance(x, _IMMUTABLE) or id(x) in self._seen:
+            return
+        self._seen[id(x)] = x
+        if len(self._seen) > _MAX_OBJECTS or _is_volatile(x):
+            self.is_volatile = True
+        elif isinstance(x, np.ndarray):
+            self._expect("{0}.shape == {1} and {0}.tobytes() == {2}", x, x.shape, x.tobytes())
+        elif isinstance(x, types.FunctionType):
+            self._visit_function(x)
+        elif isinstance(x, types.MethodType):
+            self._pending += x.__func__, x.__self__
+        elif isinstance(x, types.BuiltinMethodType):
+            self._pending.append(x.__self__)
+        elif isinstance(x, functools.partial):
+            self._pending += x.func, x.args, x.keywords
+        elif isinstance(x, property):
+            self._pending.append(x.fget)
+        elif isinstance(x, functools.cached_property):
+            self._pending.append(x.func)
+        elif isinstance(x, staticmethod | classmethod):
+            self._pending.append(x.__func__)
+        else:
+            self._visit_items(x)
+            self._pending.append(inspect.getattr_static(x, "__wrapped__", None))
+            self._owners.append((x, set()))
+
+    def _visit_function(self, fn: types.FunctionType) -> None:
+        if not self._is_users(fn):
+            self._pending.append(getattr(fn, "__wrapped__", None))
+            return
+        global_names = set()
+        for instruction in _instructions(fn.__code__):
+            if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                global_names.add(instruction.argval)
+            elif instruction.opname == "IMPORT_NAME":
+                self.is_volatile |= _is_volatile_module(instruction.argval)
+                self._pending.append(sys.modules.get(instruction.argval))
+            elif instruction.opname in _ATTRIBUTE_READS:
+                self._names.add(instruction.argval)
+        self._names |= global_names & _REFLECTION
+        for name in sorted(global_names):
+            self._bind_key(fn.__globals__, name)
+        for cell in fn.__closure__ or ():
+            self._bind_unless_unbound("{}.cell_contents", cell, "cell_contents")
+        for defaults in ("__defaults__", "__kwdefaults__"):
+            if getattr(fn, defaults):
+                self._bind(f"{{}}.{defaults}", fn, getattr(fn, defaults))
+        self._owners.append((fn, set()))
+
+    def _visit_items(self, x: Any) -> None:
+        if isinstance(x, tuple | frozenset):
+            self._pending += x
+        elif isinstance(x, list | set | deque | dict):
+            for items in (x, x.values()) if isinstance(x, dict) else (x,):
+                self._expect("{}({}, {})", _same_items, items, tuple(items))
+                self._pending += items
+
+    def _follow_attributes(self, owner: Any, followed: set[str]) -> None:
+        if isinstance(owner, types.ModuleType) and not self._is_users(owner):
+            # Libraries are taken not to change, but may lead to what does, such as numpy.random.
+            found = (vars(owner).get(name) for name in self._names)
+            self.is_volatile |= any(map(_is_volatile, found))
+            self.is_volatile |= owner is np and "random" in self._names  # not imported until used
+            return
+        is_class = isinstance(owner, type)
+        lineage = owner.__mro__ if is_class else type(owner).__mro__
+        classes = [vars(cls) for cls in lineage if self._is_users(cls)]
+        own = {} if is_class else getattr(owner, "__dict__", {})
+        present = set(own).union(*classes)
+        if not self._names & _REFLECTION and not any("__getattr__" in vars(c) for c in lineage):
+            present &= self._names | self._implicit_methods(lineage, is_class)
+        for name in sorted(filter(str.isidentifier, present - followed)):
+            followed.add(name)
+            if not is_class and hasattr(owner, "__dict__"):
+                self._bind_key(own, name)
+            for namespace in classes:
+                if isinstance(namespace.get(name), types.MemberDescriptorType) and not is_class:
+                    self._bind_unless_unbound(f"{{}}.{name}", owner, name)
+                elif name in namespace:
+                    self._bind_key(namespace, name)
+
+    def _bind_unless_unbound(self, template: str, holder: Any, name: str) -> None:
+        try:
+            self._bind(template, holder, getattr(holder, name))
+        except (ValueError, AttributeError):  # an empty cell or slot may be filled at any time
+            self.is_volatile = True
+
+    def _implicit_methods(self, lineage: tuple[type, ...], is_class: bool) -> set[str]:
+        """Methods that no user code names, since Python or a library base class calls them."""
+        inherited = {name for cls in lineage if not self._is_users(cls) for name in vars(cls)}
+        return {
+            name
+            for cls in filter(self._is_users, lineage)
+            for name, value in vars(cls).items()
+            if isinstance(value, types.FunctionType)
+            and (name in inherited or name.startswith("__"))
+            and (is_class or name not in _IDLE_METHODS)
+        }
+
+
+def _package(module_name: str | None) -> str:
+    return (module_name or "builtins").partition(".")[0]
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
+
+
+def _same_items(items: Any, before: tuple[Any, ...]) -> bool:
+    return len(items) == len(before) and all(map(operator.is_, items, before))
+
+
+def _is_volatile(x: Any) -> bool:
+    """Whether `x` can change in ways that are too dear to watch for, or cannot be seen."""
+    if isinstance(x, _IMMUTABLE):
+        return False
+    if isinstance(x, np.ndarray):
+        return x.nbytes > WATCHED_BYTES or x.dtype.hasobject or isinstance(x, np.ma.MaskedArray)
+    if isinstance(x, list | set | deque | dict):
+        return len(x) > _MAX_OBJECTS
+    if isinstance(x, Iterator | random.Random | MutableMapping | MutableSequence | memoryview):
+        return True
+    if isinstance(x, types.ModuleType):
+        return _is_volatile_module(x.__name__)
+    if is_array(x):
+        return not isinstance(x, Spec)
+    return _is_volatile_module(getattr(x, "__module__", None) or type(x).__module__)
+
+
+def _is_volatile_module(name: str) -> bool:
+    return f"{name}.".startswith(_VOLATILE_MODULES)
