@@ -1,1 +1,53 @@
 """Fused kernels for array code with reductions."""
+
+from foldry.compiler.graph import Graph as Graph
+from foldry.errors import UnsupportedError as UnsupportedError
+from foldry.frontend.eager import function as _eager
+from foldry.frontend.jit import jit as jit
+from foldry.frontend.reducer import Reducer as Reducer
+from foldry.frontend.reducer import check_laws as check_laws
+from foldry.frontend.trace import trace as trace
+from foldry.pipeline import compile as compile
+from foldry.runtime.cache import cache_info as cache_info
+from foldry.runtime.module import Module as Module
+from foldry.runtime.threads import get_num_threads as get_num_threads
+from foldry.runtime.threads import set_num_threads as set_num_threads
+from foldry.schedules.cpu import CpuSchedule as CpuSchedule
+from foldry.spec import Spec as Spec
+
+sum = _eager("sum")
+prod = _eager("prod")
+mean = _eager("mean")
+max = _eager("max")
+min = _eager("min")
+amax = _eager("amax")
+amin = _eager("amin")
+ptp = _eager("ptp")
+minmax = _eager("minmax")
+argmax = _eager("argmax")
+argmin = _eager("argmin")
+all = _eager("all")
+any = _eager("any")
+count_nonzero = _eager("count_nonzero")
+var = _eager("var")
+std = _eager("std")
+average = _eager("average")
+nansum = _eager("nansum")
+nanprod = _eager("nanprod")
+nanmean = _eager("nanmean")
+nanmax = _eager("nanmax")
+nanmin = _eager("nanmin")
+nanargmax = _eager("nanargmax")
+nanargmin = _eager("nanargmin")
+nanvar = _eager("nanvar")
+nanstd = _eager("nanstd")
+sum_of_squares = _eager("sum_of_squares")
+norm = _eager("norm")
+vector_norm = _eager("vector_norm")
+dot = _eager("dot")
+vecdot = _eager("vecdot")
+logsumexp = _eager("logsumexp")
+softmax = _eager("softmax")
+log_softmax = _eager("log_softmax")
+layer_norm = _eager("layer_norm")
+rms_norm = _eager("rms_norm")

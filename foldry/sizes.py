@@ -158,3 +158,37 @@ def _positive(size: Size) -> Size:
     if size.terms[0][1] < 0:  # one spelling for max(p, 0) and max(-p, 0), so that they cancel
         return size + _positive(-size)
     return _single(_Positive(size))
+
+
+def split_constant(size: Size) -> tuple[Size, int]:
+    """The size as the sum of a part that has names in it and a number."""
+    constant = dict(_terms(size)).get((), 0)
+    return size - constant, constant
+
+
+def encode(size: Size) -> Any:
+    """As JSON holds it: an int, or a list of terms, each a coefficient and then its factors."""
+
+    def factor(f: _Factor) -> Any:
+        return f if isinstance(f, str) else [encode(part) for part in vars(f).values()]
+
+    return size if isinstance(size, int) else [[n, *map(factor, fs)] for fs, n in size.terms]
+
+
+def decode(data: Any) -> Size:
+    def factor(f: Any) -> _Factor:
+        if isinstance(f, str):
+            return f
+        return _Positive(decode(f[0])) if len(f) == 1 else _Quotient(decode(f[0]), decode(f[1]))
+
+    if isinstance(data, int):
+        return data
+    return Symbolic(tuple((tuple(map(factor, factors)), n) for n, *factors in data))
+
+
+def names(size: Size) -> set[str]:
+    found = set()
+    for factors, _ in _terms(size):
+        for f in factors:
+            found |= {f} if isinstance(f, str) else set().union(*map(names, vars(f).values()))
+    return found

@@ -31,6 +31,10 @@ def pairwise(items: Sequence[T], combine: Callable[[T, T], T]) -> T:
 
 class Reducer(ABC):
     @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
     def selects(self) -> bool:
         """Whether `combine` only ever picks among its operands, and so never rounds."""
         return False
@@ -77,6 +81,10 @@ class Plain(Reducer):
     op: str
 
     @property
+    def name(self) -> str:
+        return {"add": "sum", "mul": "product"}.get(self.op, self.op)
+
+    @property
     def selects(self) -> bool:
         return self.op in ("max", "min")
 
@@ -112,6 +120,10 @@ class ArgExtreme(Reducer):
     """State (value, index). NaN beats every number, and the lower index wins a tie."""
 
     largest: bool
+
+    @property
+    def name(self) -> str:
+        return "argmax" if self.largest else "argmin"
 
     @property
     def selects(self) -> bool:

@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 
 from foldry.errors import is_library_file
-from foldry.frontend.operands import is_array
 from foldry.frontend.recording import WATCHED_BYTES
-from foldry.spec import Spec
+from foldry.runtime.arrays import is_array
 
 _MAX_OBJECTS = 20_000  # past this many, checking costs more than tracing again
 _IMMUTABLE = (type(None), int, float, complex, str, bytes, range, np.generic, np.dtype, np.ufunc)
@@ -26,16 +25,18 @@ _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"
 _REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
 # Methods that do not run when an instance is computed with.
 _IDLE_METHODS = {"__init__", "__post_init__", "__new__", "__repr__", "__str__", "__eq__"}
+_IDLE_METHODS |= {"__hash__", "__setattr__", "__delattr__"}
 
 
 class Guards:
     """What `fn` can reach by name, as it is now. `others` are objects that it will be handed.
 
     `holds()` tells whether a graph traced now would still be right, and is compiled to a single
-    expression since it runs on every call. `trivial` is true if there is nothing to check.
+    expression since it runs on every call. `trivial` is true if there is nothing to check, and
+    `volatile` if `holds()` never can be.
     """
 
-    __slots__ = ("holds", "trivial")
+    __slots__ = ("holds", "trivial", "volatile")
 
     def __init__(self, fn: Callable[..., Any], *others: Any) -> None:
         survey = _Survey(fn, *others)
@@ -48,7 +49,7 @@ class Guards:
         scope = {} if survey.is_volatile else survey.scope
         exec(source, scope)
         self.holds: Callable[[], bool] = scope["holds"]
-        self.trivial = not conditions
+        self.trivial, self.volatile = not conditions, survey.is_volatile
 
 
 class _Survey:
@@ -229,7 +230,7 @@ def _is_volatile(x: Any) -> bool:
     if isinstance(x, types.ModuleType):
         return _is_volatile_module(x.__name__)
     if is_array(x):
-        return not isinstance(x, Spec)
+        return hasattr(x, "__array__")
     return _is_volatile_module(getattr(x, "__module__", None) or type(x).__module__)
 
 

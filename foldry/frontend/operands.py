@@ -11,6 +11,7 @@ from foldry.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT64, DType
 from foldry.errors import unsupported
 from foldry.frontend import recording
 from foldry.frontend.tracer import Memory, Parts, Tracer
+from foldry.runtime.arrays import is_array
 from foldry.sizes import Shape
 from foldry.spec import Spec
 
@@ -37,10 +38,6 @@ def working(dtype: DType) -> DType:
 
 def is_inexact(dtype: DType) -> bool:
     return working(dtype).kind == "f"
-
-
-def is_array(x: Any) -> bool:
-    return isinstance(getattr(x, "shape", None), tuple | list) and hasattr(x, "dtype")
 
 
 def operand(x: Any) -> Operand:

@@ -1,7 +1,6 @@
 """Reductions that users define."""
 
 import functools
-import importlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from foldry.compiler.reducers import Recorded
 from foldry.dtypes import FLOAT64, INT64, DType
 from foldry.errors import unsupported
 from foldry.frontend.folding import Fold, ask_numpy
+from foldry.frontend.jit import jit
 from foldry.frontend.operands import (
     Operand,
     common_type,
@@ -84,9 +84,6 @@ class Reducer(ABC):
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:
-        jit: Callable[[Any], Callable[..., Any]] = importlib.import_module(
-            "foldry.frontend.jit"
-        ).jit
         return jit(self.reduce)
 
     def reduce(self, x: Any, axis: Any = None, keepdims: bool = False, where: Any = True) -> Any:

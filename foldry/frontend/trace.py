@@ -12,10 +12,11 @@ from foldry.compiler import ir
 from foldry.compiler.graph import Graph, Output
 from foldry.errors import unsupported
 from foldry.frontend import library  # noqa: F401  (it registers what tracers can do)
-from foldry.frontend.operands import from_input, is_array, lift, stored
+from foldry.frontend.operands import from_input, lift, stored
 from foldry.frontend.recording import ACTIVE, MAX_NODES, Recording, Retrace, too_large
 from foldry.frontend.scalars import Number, is_by_value
 from foldry.frontend.tracer import Tracer
+from foldry.runtime import arrays
 from foldry.runtime.program import Interface
 from foldry.spec import Spec
 from foldry.trees import Branch, Fixed, Outline
@@ -26,11 +27,7 @@ _CONSTANTS = (type(None), int, float, complex, str, bytes, np.dtype, type)
 
 def is_leaf(x: Any) -> bool:
     """Whether an argument becomes an input of the graph, and not a part of its signature."""
-    if isinstance(x, Tracer) or type(x) in (int, float):
-        return True
-    if isinstance(x, np.generic):
-        return not isinstance(x, np.bool_ | np.complexfloating | np.character)
-    return is_array(x)
+    return isinstance(x, Tracer) or arrays.is_leaf(x)
 
 
 def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
@@ -104,7 +101,7 @@ def _record(
 
 
 def _is_result(x: Any) -> bool:
-    if isinstance(x, Tracer) or is_array(x):
+    if isinstance(x, Tracer) or arrays.is_array(x):
         return True
     if not isinstance(x, (tuple, list, dict, *_CONSTANTS)):
         raise unsupported(f"returning a {type(x).__name__}", "use tuples, lists and dicts")

@@ -50,7 +50,7 @@ class Axis(NamedTuple):
 
 
 class Index(NamedTuple):
-    """`offset + sum(step * counter)` over a kernel's counters: its axes, then gathered indices."""
+    """`offset + sum(step * counter)`. Counters are axes, or from -1 down, indices read from data."""
 
     steps: tuple[tuple[int, Size], ...] = ()
     offset: Size = 0
@@ -81,7 +81,7 @@ class Step:
     axes: tuple[Axis, ...]
     accesses: tuple[Access, ...]
     scalars: tuple[Scalar, ...]
-    gathered: int  # how many counters follow the axes
+    gathered: int  # the most indices that any one access reads from data
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,73 @@
+"""Keeps a row of costly values for the stages after the one that computes them.
+
+total = sum(exp(x[j]));  out[j] = exp(x[j]) / total
+total = sum(keep(row[j], exp(x[j])));  out[j] = recall(row[j]) / total
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+from foldry.compiler import graph, ir
+from foldry.compiler.ir import Node
+from foldry.compiler.kernel import Place, Store, is_stage_result, stages
+from foldry.compiler.nest import Nest, Operand
+from foldry.runtime.program import Role
+from foldry.sizes import symbol
+
+SCRATCH = "scratch"
+
+
+def _is_costly(node: Node) -> bool:
+    return node.op in ir.FUNCTIONS or (node.op == "part" and not is_stage_result(node))
+
+
+def worth_keeping(stores: tuple[Store, ...], varies: Callable[[Node], bool]) -> dict[Node, Node]:
+    """Each costly value that a later pass needs again, with the fold that computes it first."""
+    first_fold: dict[Node, Node] = {}
+    kept = {}
+    mapped = [store.value for store in stores if store.per_element]
+    for folds in [*stages(store.value for store in stores), []]:
+        earlier = dict(first_fold)
+
+        def stop(node: Node, earlier: dict[Node, Node] = earlier) -> bool:
+            return node in earlier or node.op == "part"
+
+        for fold, roots in [(fold, fold.args) for fold in folds] or [(None, tuple(mapped))]:
+            for node in ir.walk(roots, stop):
+                if node in earlier:
+                    kept[node] = earlier[node]
+                elif fold and _is_costly(node) and varies(node):
+                    first_fold.setdefault(node, fold)
+    return kept
+
+
+def row_room(room: int, rows: int) -> int:
+    """Each row's share of the bytes, in whole cache lines."""
+    return room // rows // 64 * 64
+
+
+def keep_rows(nest: Nest, room: int) -> Nest:
+    """For a nest with one reduced loop, whose rows share `room` bytes at the address SCRATCH."""
+    (loop,) = nest.of(Role.REDUCED)
+    kept = worth_keeping(nest.stores, lambda node: loop in nest.free(node))
+    strides = tuple(int(number == loop) for number in range(len(nest.loops)))
+    starts = (symbol(SCRATCH) + n * row_room(room, len(kept)) for n in range(len(kept)))
+    rows = [Operand(node.dtype, start, strides) for node, start in zip(kept, starts, strict=True)]
+    places = {node: Place(len(nest.operands) + n) for n, node in enumerate(kept)}
+
+    known: dict[Node, Node] = {}
+    for folds in stages(nest.values):
+        finished = {}
+        for fold in folds:
+            own = [node for node in ir.walk(fold.args, is_stage_result) if kept.get(node) is fold]
+            keeping = dict(known)
+            for node in own:
+                (value,) = ir.substitute([node], keeping)
+                keeping[node] = Node("keep", (value,), node.dtype, (), places[node])
+            parts = graph.parts(fold.with_args(ir.substitute(fold.args, keeping)))
+            finished.update(zip(graph.parts(fold), parts, strict=True))
+            # The operand of a recall is there only to order it after the fold that keeps it.
+            finished.update((x, Node("recall", parts[:1], x.dtype, (), places[x])) for x in own)
+        known |= finished
+    resident = dataclasses.replace(nest, operands=(*nest.operands, *rows))
+    return resident.with_values(ir.substitute(nest.values, known))

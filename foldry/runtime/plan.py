@@ -1,0 +1,213 @@
+"""Works out a program's launches for arrays of given shapes and strides, on any target."""
+
+import dataclasses
+import itertools
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from foldry import sizes
+from foldry.dtypes import BOOL, UINT8, DType
+from foldry.runtime import variant
+from foldry.runtime.geometry import Geometry, Loop, loop_form
+from foldry.runtime.native import Word
+from foldry.runtime.program import Access, Argument, Program, Scalar, Step
+from foldry.runtime.variant import Binary
+from foldry.spec import Spec
+
+_ALIGNMENT = 256
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    dtype: DType
+    alignment: int = _ALIGNMENT  # a power of two that divides the address, where a target cares
+
+
+class Variants(Protocol):
+    """The compiled forms of one kernel."""
+
+    def select(self, geometry: Geometry) -> tuple[Binary, object]:
+        """The code for these loops, and the schedule it was made with."""
+
+
+class Launch(NamedTuple):
+    """One kernel's passes. The arguments of `words` count the inputs, then the allocations."""
+
+    binary: Binary
+    schedule: object
+    words: dict[str, Word]
+    tasks: list[int]  # of each pass
+    weights: list[int]
+    traffic: int  # bytes, if every operand moves once
+
+
+@dataclass(frozen=True)
+class Plan:
+    allocations: list[Layout]  # the outputs, the flags, and last the workspace if there is one
+    launches: list[Launch]
+
+
+def make_plan(
+    program: Program,
+    kernels: Sequence[Variants],
+    inputs: Sequence[Layout],
+    outputs: Sequence[Layout] = (),
+    *,
+    checked: bool = True,
+) -> Plan:
+    """With `outputs`, the results go into arrays of those layouts. An unchecked plan must not run."""
+    named = bind_sizes(program, inputs)
+    for margin, failure in program.requirements if checked else ():
+        if sizes.evaluate(margin, named) < 0:
+            raise failure.exception()
+    return _Planner(program, named, inputs, outputs).run(kernels)
+
+
+def bind_sizes(program: Program, inputs: Sequence[Layout]) -> dict[str, int]:
+    """The value of each named size. Raises if the inputs are not what the program was made for."""
+    named: dict[str, int] = {}
+    for (name, spec, _), given in zip(program.interface.inputs, inputs, strict=True):
+        if given.dtype != spec.dtype:
+            raise TypeError(f"{name} must have type {spec.dtype}, not {given.dtype}")
+        fits = len(given.shape) == len(spec.shape) and all(
+            actual == (size if isinstance(size, int) else named.setdefault(str(size), actual))
+            for size, actual in zip(spec.shape, given.shape, strict=True)
+        )
+        if not fits:
+            known = [f"{n} = {named[str(n)]}" for n in dict.fromkeys(spec.shape) if str(n) in named]
+            where = f" with {', '.join(known)}" if known else ""
+            raise ValueError(f"{name} must have shape {spec.shape}{where}, not {given.shape}")
+    return named
+
+
+class _Planner:
+    def __init__(
+        self,
+        program: Program,
+        named: dict[str, int],
+        inputs: Sequence[Layout],
+        outputs: Sequence[Layout],
+    ) -> None:
+        self.program, self.named = program, named
+        self.layouts = dict(enumerate([*inputs, *outputs]))
+        results = [*program.outputs, *(Spec((), BOOL) for _ in program.flags)]
+        self.specs = dict(enumerate([*results, *program.temporaries], len(inputs)))
+        self.results = range(len(inputs), len(inputs) + len(results))
+        for spec, given in zip(program.outputs, outputs, strict=False):
+            if given.dtype != spec.dtype:
+                raise TypeError(f"out must have type {spec.dtype}, not {given.dtype}")
+            if given.shape != (shape := tuple(map(self._size, spec.shape))):
+                raise ValueError(f"out must have shape {shape}, not {given.shape}")
+        self.starts = {buffer: Word(0, buffer) for buffer in range(self.results.stop)}
+        self.workspace = 0
+
+    def run(self, kernels: Sequence[Variants]) -> Plan:
+        launches = list(map(self._launch, self.program.steps, kernels))
+        allocations = [self.layouts[buffer] for buffer in self.results]
+        if self.workspace:
+            allocations.append(Layout((self.workspace,), (1,), UINT8))
+        return Plan(allocations, [launch for launch in launches if launch is not None])
+
+    def _size(self, size: sizes.Size) -> int:
+        return size if isinstance(size, int) else int(sizes.evaluate(size, self.named))
+
+    def _reserve(self, nbytes: int) -> Word:
+        start = self.workspace
+        self.workspace += math.ceil(max(nbytes, 1) / _ALIGNMENT) * _ALIGNMENT
+        return Word(start, self.results.stop)
+
+    def _launch(self, step: Step, kernel: Variants) -> Launch | None:
+        extents = [self._size(axis.extent) for axis in step.axes]
+        walks = {a: self._walk(a, step) for a in step.accesses if not a.written}
+        for access in step.accesses:
+            if access.written:
+                if access.buffer not in self.layouts:
+                    self._lay_out(
+                        access, extents, [w for a, (_, w) in walks.items() if a.buffer is not None]
+                    )
+                walks[access] = self._walk(access, step)
+        offsets, strides = zip(*(walks[access] for access in step.accesses), strict=True)
+        columns = list(zip(*strides, strict=True))
+        loops = tuple(map(Loop, (axis.role for axis in step.axes), extents, columns))
+        itemsizes = [0 if a.buffer is None else a.dtype.itemsize for a in step.accesses]
+        geometry = loop_form(
+            Geometry(loops, offsets, tuple(columns[len(loops) :][::-1])), itemsizes
+        )
+        if geometry.count(geometry.roles[0]) == 0:
+            return None
+
+        words = {}
+        alignments = []
+        for operand, (access, offset) in enumerate(
+            zip(step.accesses, geometry.offsets, strict=True)
+        ):
+            start, alignment = Word(offset), _ALIGNMENT
+            if access.buffer is not None:
+                start = self.starts[access.buffer]
+                start = start._replace(
+                    value=start.value + (offset + access.part) * access.dtype.itemsize
+                )
+                alignment = math.gcd(start.value, self.layouts[access.buffer].alignment)
+            words[variant.address_name(operand)] = start
+            alignments.append(alignment)
+        words.update((variant.param_name(n), self._scalar(x)) for n, x in enumerate(step.scalars))
+        binary, schedule = kernel.select(
+            dataclasses.replace(geometry, alignments=tuple(alignments))
+        )
+        numbers = variant.loop_words(geometry)
+        for name, size in binary.derived:
+            numbers[name] = sizes.evaluate(size, numbers)
+        words.update((name, Word(value)) for name, value in numbers.items())
+        if binary.workspace != 0:
+            words[variant.WORKSPACE] = self._reserve(sizes.evaluate(binary.workspace, numbers))
+        tasks = [sizes.evaluate(each.tasks, numbers) for each in binary.passes]
+        weights = [sizes.evaluate(each.weight, numbers) for each in binary.passes]
+        traffic = sum(geometry.footprint(n) * size for n, size in enumerate(itemsizes))
+        return Launch(binary, schedule, words, tasks, weights, traffic)
+
+    def _walk(self, access: Access, step: Step) -> tuple[int, list[int]]:
+        """The offset of the first element and the stride along each counter, in elements."""
+        units = [1]
+        if access.buffer is not None:
+            units = [
+                stride // access.dtype.itemsize for stride in self.layouts[access.buffer].strides
+            ]
+        offset, strides = 0, [0] * (len(step.axes) + step.gathered)
+        for index, unit in zip(access.indices, units, strict=True):
+            offset += self._size(index.offset) * unit
+            for counter, size in index.steps:
+                strides[counter] += self._size(size) * unit
+        return offset, strides
+
+    def _lay_out(self, access: Access, extents: list[int], reads: list[list[int]]) -> None:
+        """Order a new array's axes as those of the largest input are, which is NumPy's rule too."""
+        assert access.buffer is not None
+        spec = self.specs[access.buffer]
+        shape = tuple(map(self._size, spec.shape))
+        order = list(range(len(shape)))
+        if len(shape) > 1 and reads:
+            main = max(reads, key=lambda steps: math.prod(itertools.compress(extents, steps)))
+            long = [axis for axis in order if shape[axis] > 1]
+            pace = {axis: abs(main[access.indices[axis].steps[-1][0]]) for axis in long}
+            if all(pace.values()):
+                moved = iter(sorted(long, key=lambda axis: -pace[axis]))
+                order = [next(moved) if axis in pace else axis for axis in order]
+        inward = (max(shape[axis], 1) for axis in reversed(order))
+        steps = itertools.accumulate(inward, operator.mul, initial=spec.dtype.itemsize)
+        strides: Mapping[int, int] = dict(zip(reversed(order), steps, strict=False))
+        self.layouts[access.buffer] = Layout(
+            shape, tuple(strides[a] for a in sorted(order)), spec.dtype
+        )
+        if access.buffer not in self.starts:
+            self.starts[access.buffer] = self._reserve(math.prod(shape) * spec.dtype.itemsize)
+
+    def _scalar(self, scalar: Scalar) -> Word:
+        if isinstance(scalar, Argument):
+            return Word(0, scalar.number)
+        if isinstance(scalar, bytes):
+            return Word(int.from_bytes(scalar, "little", signed=True))
+        return Word(self._size(scalar))

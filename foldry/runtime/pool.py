@@ -1,0 +1,152 @@
+"""The thread pool, as native routines. TVM's pins its caller, spins for 120 ms and hangs after fork.
+
+Each thread starts on its own share of the tasks, for the sake of its caches, and then takes what is
+left of the others'. So the caller never waits for a worker that is asleep, busy or missing: only
+for one that is in the middle of a task. A caller that finds the pool in use works alone.
+"""
+
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+from foldry.runtime.assembler import Routine, Word, reserve
+
+STATE = "foldry_pool"
+RUN = "foldry_pool_run"
+MOST_THREADS = 256
+SPIN_NANOSECONDS = 250_000
+CLAIMS_PER_THREAD = 16  # more would balance better, but each is an atomic operation
+
+# The state's words, in groups that each have a cache line of their own.
+_LINE = 16
+LIMIT, _OWNED, _WORKERS = range(3)
+_EPOCH, _KERNEL, _WORDS, _THREADS, _GRAIN, _FLOAT_MODE = range(_LINE, _LINE + 6)
+_GATE = 2 * _LINE  # 1 while the job is open, plus 2 for each worker inside it
+_SLEEPERS = 3 * _LINE
+_SEMAPHORE = 4 * _LINE
+_SHARES = 5 * _LINE  # for each thread, the next task of its share and the end of it
+STATE_WORDS = _SHARES + MOST_THREADS * _LINE
+
+
+def define(module: Any) -> None:
+    reserve(module, STATE, STATE_WORDS)
+    for routine in (_work, _now, _await_job, _worker, _spawn, _await_workers, _run):
+        routine(module)
+
+
+def _on_x86(routine: Routine, text: str, *args: Word) -> None:
+    if routine.module.triple.startswith("x86_64"):
+        routine.instruction(text, *args)
+
+
+def _work(module: Any) -> None:
+    f = Routine(module, "foldry_work", 1)
+    (me,), pool = f.args, f.address_of(STATE)
+    threads, grain = pool[_THREADS], pool[_GRAIN]
+    with f.count(threads) as turn:
+        share = pool.address((me + turn) % threads * _LINE + _SHARES)
+        with f.loop() as leave_if:
+            first, end = share.atomic("add", 0, grain), share[1]
+            leave_if(first + 1 > end)
+            f.call(pool[_KERNEL], pool[_WORDS], first, (first + grain).at_most(end))
+    f.give()
+
+
+def _now(module: Any) -> None:
+    f = Routine(module, "foldry_now", 0)
+    clock = f.stack(2)
+    f.call("clock_gettime", time.CLOCK_MONOTONIC, clock)
+    f.give(clock[0] * 10**9 + clock[1])
+
+
+def _spin(f: Routine, done: Callable[[], Word]) -> None:
+    """Return from the routine once `done`; after a few microseconds, give way and go on."""
+    with f.count(128):
+        with f.when(done()):
+            f.give()
+        _on_x86(f, "pause")
+    f.call("sched_yield")
+
+
+def _await_job(module: Any) -> None:
+    f = Routine(module, "foldry_await_job", 1)
+    (seen,), pool = f.args, f.address_of(STATE)
+    deadline = f.call("foldry_now") + SPIN_NANOSECONDS
+    with f.loop() as leave_if:
+        _spin(f, lambda: pool[_EPOCH].differs(seen))
+        leave_if(f.call("foldry_now") > deadline)
+    pool.atomic("add", _SLEEPERS, 1)
+    with f.when(pool[_EPOCH].equals(seen)):
+        f.call("sem_wait", pool.address(_SEMAPHORE))
+    f.give()
+
+
+def _worker(module: Any) -> None:
+    f = Routine(module, "foldry_worker", 1)
+    (me,), pool = f.args, f.address_of(STATE)
+    with f.loop():
+        seen = pool[_EPOCH]
+        with f.when(pool.atomic("add", _GATE, 2) & 1), f.when(me < pool[_THREADS]):
+            _on_x86(
+                f, "ldmxcsr ($0)", pool.address(_FLOAT_MODE)
+            )  # round and flush as the caller does
+            f.call("foldry_work", me)
+        pool.atomic("add", _GATE, -2)
+        f.call("foldry_await_job", seen)
+    f.give()
+
+
+def _spawn(module: Any) -> None:
+    """Start workers until there are `threads` with the caller. They take no signals."""
+    f = Routine(module, "foldry_spawn", 1)
+    (threads,), pool = f.args, f.address_of(STATE)
+    blocked, before, handle = f.stack(16), f.stack(16), f.stack(1)
+    with f.when(pool[_WORKERS].equals(0)):
+        f.call("sem_init", pool.address(_SEMAPHORE), 0, 0)
+    f.call("sigfillset", blocked)
+    f.call("pthread_sigmask", signal.SIG_SETMASK, blocked, before)
+    with f.count(threads - 1 - pool[_WORKERS]):
+        pool[_WORKERS] = number = pool[_WORKERS] + 1
+        f.call("pthread_create", handle, 0, f.address_of("foldry_worker"), number)
+    f.call("pthread_sigmask", signal.SIG_SETMASK, before, 0)
+    f.give()
+
+
+def _run(module: Any) -> None:
+    f = Routine(module, RUN, 4)
+    (kernel, words, tasks, wanted), pool = f.args, f.address_of(STATE)
+    threads = wanted.at_most(pool[LIMIT])
+
+    def alone_if(condition: Word) -> None:
+        with f.when(condition):
+            f.call(kernel, words, 0, tasks)
+            f.give()
+
+    alone_if(threads < 2)
+    alone_if(pool.atomic("xchg", _OWNED, 1))
+    with f.when(pool[_WORKERS] + 1 < threads):
+        f.call("foldry_spawn", threads)
+    with f.count(threads) as thread:
+        share = pool.address(thread * _LINE + _SHARES)
+        share[0], share[1] = tasks * thread // threads, tasks * (thread + 1) // threads
+    pool[_KERNEL], pool[_WORDS], pool[_THREADS] = kernel, words, threads
+    pool[_GRAIN] = (tasks - 1) // (threads * CLAIMS_PER_THREAD) + 1
+    _on_x86(f, "stmxcsr ($0)", pool.address(_FLOAT_MODE))
+    pool.atomic("or", _GATE, 1)
+    pool.atomic("add", _EPOCH, 1)
+    with f.when(pool[_SLEEPERS]), f.count(pool.atomic("xchg", _SLEEPERS, 0)):
+        f.call("sem_post", pool.address(_SEMAPHORE))
+    f.call("foldry_work", 0)
+    pool.atomic("and", _GATE, ~1)
+    f.call("foldry_await_workers")
+    pool[_OWNED] = 0
+    f.give()
+
+
+def _await_workers(module: Any) -> None:
+    f = Routine(module, "foldry_await_workers", 0)
+    pool = f.address_of(STATE)
+    with f.loop():
+        _spin(f, lambda: pool[_GATE].equals(0))
+    f.give()

@@ -1,0 +1,31 @@
+"""How many threads CPU kernels may use."""
+
+import operator
+import os
+
+from foldry.runtime import native, pool
+
+
+def set_num_threads(count: int) -> None:
+    """Use at most this many threads, the caller's included. Results do not depend on it."""
+    if operator.index(count) < 1:
+        raise ValueError(f"the number of threads must be at least 1, not {count}")
+    native.pool_state()[pool.LIMIT] = min(count, pool.MOST_THREADS)
+
+
+def get_num_threads() -> int:
+    """Unless set: FOLDRY_NUM_THREADS, or else the CPUs that affinity and the cgroup quota allow."""
+    state = native.pool_state()
+    if not state[pool.LIMIT]:
+        set_num_threads(_default())
+    return int(state[pool.LIMIT])
+
+
+def _default() -> int:
+    if not (setting := os.environ.get("FOLDRY_NUM_THREADS", "").strip()):
+        import loky  # here, because small calls never need it
+
+        return int(loky.cpu_count())
+    if not setting.isdecimal() or int(setting) < 1:
+        raise ValueError(f"FOLDRY_NUM_THREADS must be a whole number from 1 up, not {setting!r}")
+    return int(setting)

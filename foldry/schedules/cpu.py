@@ -1,0 +1,159 @@
+"""The CPU's schedule record, and the passes that it makes of a kernel."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from foldry import sizes
+from foldry.compiler import residency, streaming
+from foldry.compiler.accumulation import narrow_positions
+from foldry.compiler.kernel import Kernel
+from foldry.compiler.nest import GONE, Nest, specialise
+from foldry.compiler.splitting import chunking, split
+from foldry.compiler.unrolling import unroll
+from foldry.runtime.geometry import Geometry
+from foldry.runtime.program import Role
+from foldry.runtime.variant import COMPACT_REACH, Derived, Facts, LoopFacts
+from foldry.sizes import Size
+
+Loops: TypeAlias = Literal["kept", "reduced", "nested"]
+
+# The stack that resident rows share. It fits in the L2 cache of every current core.
+SCRATCH_BYTES = 2**18
+
+
+@dataclass(frozen=True)
+class CpuSchedule:
+    """How one kernel runs on a CPU. Whatever does not fit the actual arrays is scaled back."""
+
+    vector: Loops = "reduced"  # lanes run along the innermost such loop that is not flattened
+    lanes: int = 8
+    unroll: int = 4  # vectors (or rows, with lanes along a kept loop) folded as one tile
+    strip: int = 1  # vectors of kept columns that a task carries through the rows together
+    flatten: tuple[Loops, ...] = ()  # innermost loops, of 32 steps at most, to write out in full
+    split: int = 0  # cut the longest reduced loop, so as to make about this many tasks
+    grain: int = 1  # the least number of elements in such a chunk, for one kept index
+    rows: Literal["recomputed", "resident", "merged"] = "recomputed"  # between dependent stages
+
+    def __post_init__(self) -> None:
+        for name in ("lanes", "unroll"):
+            if getattr(self, name) not in (
+                allowed := (1, 2, 4, 8, 16, 32, 64)[: 7 if name == "lanes" else 4]
+            ):
+                raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}")
+        if unknown := {self.vector, *self.flatten} - {"kept", "reduced", "nested"}:
+            raise ValueError(f"loops are 'kept', 'reduced' or 'nested', not {unknown.pop()!r}")
+        if self.rows not in ("recomputed", "resident", "merged"):
+            raise ValueError(f"rows are 'recomputed', 'resident' or 'merged', not {self.rows!r}")
+        if min(self.strip, self.grain, self.split + 1) < 1:
+            raise ValueError("strip and grain must be at least 1, and split at least 0")
+
+
+def loops_named(loops: Loops, form: Nest | Geometry) -> list[int]:
+    wanted = ("kept", "reduced", "nested").index(loops)
+    return [n for n, loop in enumerate(form.loops) if min(loop.role, 2) == wanted]
+
+
+def flattened_loops(geometry: Geometry, flatten: tuple[Loops, ...]) -> list[int]:
+    """Each mention takes one more kept or reduced loop; "nested" takes all of those."""
+    chosen: list[int] = []
+    for name in flatten:
+        left = [loop for loop in loops_named(name, geometry) if loop not in chosen]
+        chosen += left[::-1] if name == "nested" else left[-1:]
+    return chosen
+
+
+def vector_loop(geometry: Geometry, schedule: CpuSchedule) -> int:
+    flattened = flattened_loops(geometry, schedule.flatten)
+    return [n for n in loops_named(schedule.vector, geometry) if n not in flattened][-1]
+
+
+def split_loop(geometry: Geometry, schedule: CpuSchedule) -> int:
+    flattened = flattened_loops(geometry, schedule.flatten)
+    loops = [n for n in geometry.of(Role.REDUCED) if n not in flattened]
+    # An outer loop keeps the inner ones whole, so it wins if it is long enough to share out.
+    return max(loops, key=lambda n: min(geometry.loops[n].extent, schedule.split))
+
+
+def facts(geometry: Geometry, schedule: CpuSchedule) -> Facts:
+    """Compile in only what changes the instructions, so that other sizes can share the code."""
+    lane, flattened = vector_loop(geometry, schedule), flattened_loops(geometry, schedule.flatten)
+    empty = any(loop.extent == 0 for loop in geometry.loops)
+    loops = []
+    for number, (role, extent, strides) in enumerate(geometry.loops):
+        known = {0} if role != Role.KEPT and not empty else set()
+        if number in flattened:
+            known = {0, 1, -1}
+        elif number == lane and schedule.lanes > 1:
+            known = {0, 1, -1, 2, *((3, 4) if flattened else ())}
+        fixed = tuple(stride if stride in known else None for stride in strides)
+        loops.append(LoopFacts(int(role), extent if number in flattened else None, fixed))
+    return Facts(
+        tuple(loops),
+        len(geometry.gathered),
+        geometry.reach < COMPACT_REACH,
+        split_loop(geometry, schedule) if schedule.split else None,
+    )
+
+
+def lane_loop(nest: Nest, schedule: CpuSchedule) -> int:
+    chunks = nest.window and nest.window.chunks
+    return [n for n in loops_named(schedule.vector, nest) if not (nest.window and n == chunks)][-1]
+
+
+def task_loops(nest: Nest, schedule: CpuSchedule) -> list[tuple[int, Size]]:
+    """The kept loops, each with the number of tasks along it. That of the lanes comes last."""
+    lane = lane_loop(nest, schedule)
+    loops = [(n, nest.loops[n].extent) for n in nest.of(Role.KEPT) if n != lane]
+    if schedule.vector == "kept":
+        width = schedule.lanes * schedule.strip
+        loops.append((lane, sizes.ceil_divide(nest.loops[lane].extent, width)))
+    return loops
+
+
+class Passes(NamedTuple):
+    nests: list[tuple[Nest, CpuSchedule]]  # to run in turn
+    workspace: Size = 0
+    derived: Derived = ()
+
+
+def passes(kernel: Kernel, assumed: Facts, schedule: CpuSchedule) -> Passes:
+    nest = narrow_positions(specialise(kernel, assumed))
+    if schedule.rows == "merged":
+        nest = nest.with_values(streaming.stream(nest.values))
+
+    def flatten(nest: Nest) -> Nest:
+        for loop in reversed(range(len(assumed.loops))):
+            if assumed.loops[loop].extent is not None:
+                nest = unroll(nest, loop)
+        return nest
+
+    if assumed.split is None:
+        nest = flatten(nest)
+        if schedule.rows == "resident":
+            nest = residency.keep_rows(nest, SCRATCH_BYTES)
+        return Passes([(nest, schedule)])
+
+    nests, workspace = split(nest, assumed.split)
+    across = schedule.vector == "kept" and "kept" not in schedule.flatten
+    merge = CpuSchedule("kept", min(schedule.lanes, 4) if across else 1, unroll=1)
+    scheduled = [(flatten(n), schedule) if n.window else (n, merge) for n in nests]
+    return Passes(scheduled, workspace, _chunking(nest, assumed, schedule))
+
+
+def _chunking(nest: Nest, assumed: Facts, schedule: CpuSchedule) -> Derived:
+    assert assumed.split is not None
+    loops = tuple(
+        loop if fact.extent is None else loop._replace(role=GONE)
+        for loop, fact in zip(nest.loops, assumed.loops, strict=True)
+    )
+    rolled = dataclasses.replace(nest, loops=loops)
+    tasks = sizes.product(count for _, count in task_loops(rolled, schedule))
+    length = sizes.product(nest.loops[n].extent for n in nest.of(Role.REDUCED))
+    tile = schedule.unroll * (schedule.lanes if schedule.vector == "reduced" else 1)
+    return chunking(
+        nest.loops[assumed.split].extent,
+        wanted=sizes.ceil_divide(schedule.split, tasks),
+        most=length // schedule.grain,
+        multiple=tile if assumed.split == rolled.of(Role.REDUCED)[-1] else 1,
+    )

@@ -1,0 +1,66 @@
+"""What the scheduling rules need to know about a kernel's expressions."""
+
+import functools
+from dataclasses import dataclass
+
+from foldry.compiler import ir, residency, streaming
+from foldry.compiler.accumulation import accumulation, total_types
+from foldry.compiler.ir import Node
+from foldry.compiler.kernel import Kernel, is_stage_result, stages
+from foldry.dtypes import BOOL, HALVES
+
+_FREE = ("const", "param", "part", "bitcast")
+_INSTRUCTIONS = {"div": 4, "sqrt": 6, "quot": 40, "rem": 40, "pow": 60, "exp": 14}
+
+
+@dataclass(frozen=True)
+class Profile:
+    instructions: int  # for each element, roughly
+    lane_bytes: int  # the type size that should fill a vector
+    streams: int  # operands read or written for each element
+    stages: int
+    merged_stages: int  # after streaming has merged what it can
+    maps: bool  # whether it stores something for each element of a row
+    state_bytes: int  # of all its stages, for one row
+    kept_rows: int  # how many rows of costly values residency would keep
+
+
+def instructions(nodes: list[Node]) -> int:
+    """A rough count, for one evaluation of each."""
+    return sum(
+        _INSTRUCTIONS.get(node.op, 30 if node.op in ir.FUNCTIONS else 1)
+        + (node.op == "reduce") * 2 * (len(node.args) - 1)
+        for node in nodes
+        if node.op not in _FREE
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def profile(kernel: Kernel) -> Profile:
+    passes = stages(kernel.values)
+    folds = [fold for folds in passes for fold in folds]
+    mapped = [store.value for store in kernel.stores if store.per_element or not folds]
+    elements = [field for fold in folds for field in accumulation(fold, 1, 1).element]
+    hot = ir.walk([*elements, *mapped], is_stage_result)
+    hot = [node for node in hot if node.op not in ("const", "param") and not is_stage_result(node)]
+    # Vectors are sized for the widest type up to 4 bytes, or for 8 if every operand is that wide.
+    widths = [
+        4 if node.dtype in HALVES else node.dtype.itemsize for node in hot if node.dtype != BOOL
+    ]
+    loads = [node.dtype.itemsize for node in hot if node.op == "load"]
+    merged = stages(streaming.stream(kernel.values)) if len(passes) > 1 else passes
+    states = [dtype for folds in merged for fold in folds for dtype in total_types(fold)]
+    return Profile(
+        instructions=instructions(hot + folds),
+        lane_bytes=8 if min(loads, default=4) == 8 else min(max(widths, default=1), 4),
+        streams=len(loads) + len(mapped),
+        stages=len(passes),
+        merged_stages=len(merged),
+        maps=any(store.per_element for store in kernel.stores),
+        state_bytes=sum(dtype.itemsize for dtype in states),
+        kept_rows=len(residency.worth_keeping(kernel.stores, _varies)),
+    )
+
+
+def _varies(node: Node) -> bool:
+    return any(each.op in ("load", "position") for each in ir.walk([node], is_stage_result))

@@ -1,0 +1,1 @@
+"""Kernels and schedules to code. The only package that imports TVM, and only when it compiles."""

@@ -1,0 +1,1 @@
+"""x86 and AArch64 code, through LLVM."""

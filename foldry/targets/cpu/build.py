@@ -1,0 +1,86 @@
+"""Compiles a kernel's passes to one object file.
+
+Each pass is `int pass(const int64_t *words, int64_t begin, int64_t end)`, and runs those tasks.
+"""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from foldry import sizes
+from foldry.compiler import ir
+from foldry.compiler.kernel import Kernel
+from foldry.compiler.nest import GONE, Nest
+from foldry.compiler.residency import SCRATCH
+from foldry.dtypes import INT64, UINT8
+from foldry.runtime.variant import Binary, Facts, Pass
+from foldry.schedules import cpu as schedules
+from foldry.schedules.cpu import CpuSchedule
+from foldry.schedules.machines import Cpu
+from foldry.schedules.profile import instructions
+from foldry.targets import tir
+from foldry.targets.cpu.loops import LoopEmitter
+from foldry.targets.emitter import word_names
+from foldry.targets.tir import Code, tirx, tvm
+
+
+def binary(name: str, kernel: Kernel, facts: Facts, schedule: CpuSchedule, cpu: Cpu) -> Binary:
+    module, described = _generate(name, kernel, facts, schedule, cpu)
+    with tempfile.NamedTemporaryFile(suffix=".o") as file:
+        module.write_to_file(file.name)
+        return dataclasses.replace(described, code=Path(file.name).read_bytes())
+
+
+def assembly(name: str, kernel: Kernel, facts: Facts, schedule: CpuSchedule, cpu: Cpu) -> str:
+    """The assembly, without the debugging sections that TVM always adds."""
+    assembly: str = _generate(name, kernel, facts, schedule, cpu)[0].inspect_source("asm")
+    lines = assembly.partition("\t.section\t.debug")[0].splitlines()
+    noise = (".loc", ".file", ".cfi", ".Ltmp", "#DEBUG")
+    return "\n".join(line for line in lines if not line.lstrip().startswith(noise))
+
+
+def _generate(
+    name: str, kernel: Kernel, facts: Facts, schedule: CpuSchedule, cpu: Cpu
+) -> tuple[Any, Binary]:
+    nests, workspace, derived = schedules.passes(kernel, facts, schedule)
+    functions, passes = {}, []
+    definitions: dict[str, str] = {}
+    for number, (nest, own_schedule) in enumerate(nests):
+        words = word_names(nest)
+        symbol = f"{name}_{number}"
+        functions[symbol] = _function(nest, words, own_schedule, cpu, definitions)
+        tasks = sizes.product(count for _, count in schedules.task_loops(nest, own_schedule))
+        passes.append(Pass(symbol, words, tasks, _weight(nest, own_schedule)))
+    last = functions[passes[-1].symbol]
+    imported = tvm.ir.StringImm("\n".join(definitions.values()))
+    body = tirx.AttrStmt(tir.integer(0).tir, "pragma_import_llvm", imported, last.body)
+    functions[passes[-1].symbol] = last.with_body(body)
+    target = {"kind": "llvm", "mtriple": cpu.triple, "mcpu": cpu.model, "opt-level": 2}
+    target["cl-opt"] = ["-unroll-runtime:bool=0", "-vectorize-loops:bool=0"]
+    return tir.generate(functions, target), Binary(b"", tuple(passes), workspace, derived)
+
+
+def _function(
+    nest: Nest, names: tuple[str, ...], schedule: CpuSchedule, cpu: Cpu, definitions: dict[str, str]
+) -> Any:
+    code = Code()
+    table, begin, end = (code.variable(name, INT64) for name in ("words", "begin", "end"))
+    array = code.at(table, INT64)
+    words = {name: array[number] for number, name in enumerate(names)}
+    if schedule.rows == "resident":
+        scratch = code.allocate(UINT8, lanes=64, count=schedules.SCRATCH_BYTES // 64)
+        words[SCRATCH] = code.let(tirx.reinterpret("int64", scratch.pointer_to(0)), INT64)
+    emitter = LoopEmitter(nest, code, words, cpu, schedule)
+    emitter.run(begin, end)
+    definitions.update(emitter.instructions.definitions)
+    parameters = [table.tir, begin.tir, end.tir]
+    return tirx.PrimFunc(parameters, code.body(), ret_type=tvm.ir.PrimType("int32"))
+
+
+def _weight(nest: Nest, schedule: CpuSchedule) -> sizes.Size:
+    chunks = nest.window.chunks if nest.window else None
+    steps = sizes.product(
+        loop.extent for n, loop in enumerate(nest.loops) if loop.role != GONE and n != chunks
+    )
+    return steps * (instructions(ir.walk(nest.values)) + 1) // schedule.lanes

@@ -1,0 +1,118 @@
+"""Operations that TIR lacks or gets wrong on a CPU, as LLVM intrinsics and one-line LLVM functions."""
+
+from collections.abc import Sequence
+
+from foldry import dtypes
+from foldry.compiler.ir import Node
+from foldry.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
+from foldry.schedules.machines import Cpu
+from foldry.targets.tir import Code, Value, integer, tirx, type_name
+
+_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fma", "floor": "floor", "ceil": "ceil"}
+_INTRINSICS |= {"trunc": "trunc", "rint": "roundeven"}
+
+
+def _llvm_type(dtype: DType, lanes: int, half: bool = False) -> str:
+    names = {BOOL: "i1", FLOAT32: "float", FLOAT64: "double"}
+    scalar = "half" if half else names.get(dtype, f"i{8 * dtype.itemsize}")
+    return f"<{lanes} x {scalar}>" if lanes > 1 else scalar
+
+
+class Instructions:
+    def __init__(self, code: Code, cpu: Cpu) -> None:
+        self.code, self.cpu = code, cpu
+        self.definitions: dict[str, str] = {}
+
+    def operate(self, node: Node, args: Sequence[Value]) -> Value | None:
+        """None for what plain TIR does right."""
+        op, dtype, lanes = node.op, node.dtype, args[0].lanes
+        if op == "cast":
+            return self._cast(args[0], dtype)
+        if dtype.kind in "iu" and op in ("add", "sub", "mul", "shl"):
+            # TVM marks its own integer arithmetic as never overflowing; NumPy's wraps.
+            return self._inline(op, f"%r = {op} {{a}} %a0, %a1", args, dtype)
+        if dtype.kind != "f":
+            return None
+        if op == "neg":
+            return self._inline(op, "%r = fneg {a} %a0", args, dtype)
+        if op == "mul":
+            return self._product(*args)
+        if op == "fma" and not self.cpu.fma:
+            return self.code.let(tirx.Add(self._product(*args[:2]).tir, args[2].tir), dtype, lanes)
+        if op in ("max", "min"):
+            return self.poisoned(self.ordered_extreme(op, *args), self.unordered(*args))
+        if op == "libm":
+            return self._lane_by_lane(node.attr + "f" * (dtype == FLOAT32), args)
+        return self.intrinsic(_INTRINSICS[op], args, dtype, lanes) if op in _INTRINSICS else None
+
+    def intrinsic(self, name: str, args: Sequence[Value], dtype: DType, lanes: int) -> Value:
+        result = type_name(dtype, lanes)
+        call = tirx.call_llvm_pure_intrin(result, f"llvm.{name}", *(arg.tir for arg in args))
+        return self.code.let(call, dtype, lanes)
+
+    def ordered_extreme(self, op: str, a: Value, b: Value) -> Value:
+        """One instruction, but of no particular value if either is NaN."""
+        return self.code.select(b < a if op == "max" else a < b, a, b)
+
+    def unordered(self, a: Value, b: Value) -> Value:
+        return self._inline("unordered", "%r = fcmp uno {a} %a0, %a1", [a, b], BOOL)
+
+    def poisoned(self, x: Value, mask: Value) -> Value:
+        """NaN where the mask holds: setting every bit is cheaper than a blend."""
+        bits = _llvm_type(dtypes.integer("i", x.dtype.itemsize), x.lanes)
+        body = f"""%m = sext {_llvm_type(BOOL, x.lanes)} %a1 to {bits}
+            %x = bitcast {{a}} %a0 to {bits}
+            %o = or {bits} %x, %m
+            %r = bitcast {bits} %o to {{a}}"""
+        return self._inline("poisoned", body, [x, mask], x.dtype)
+
+    def prefetch(self, pointer: object) -> None:
+        read, keep_in_every_level, data = (integer(n, INT32).tir for n in (0, 3, 1))
+        self.code.run(
+            tirx.call_llvm_intrin("void", "llvm.prefetch", pointer, read, keep_in_every_level, data)
+        )
+
+    def _product(self, a: Value, b: Value) -> Value:
+        # Unfenced, LLVM fuses a product into some of the sums that use it and not into others:
+        # `x * s - max(x * s)` would not be 0 at the maximum.
+        product = Value(tirx.Mul(a.tir, b.tir), a.dtype, a.lanes)
+        return self.intrinsic("arithmetic.fence", [product], a.dtype, a.lanes)
+
+    def _cast(self, x: Value, dtype: DType) -> Value | None:
+        half = _llvm_type(FLOAT16, x.lanes, half=True)
+        if self.cpu.float16 and x.dtype == FLOAT16 and dtype == FLOAT32:
+            body = f"%h = bitcast {{a}} %a0 to {half}\n%r = fpext {half} %h to {{r}}"
+            return self._inline("widen", body, [x], dtype)
+        if self.cpu.float16 and x.dtype == FLOAT32 and dtype == FLOAT16:
+            body = f"%h = fptrunc {{a}} %a0 to {half}\n%r = bitcast {half} %h to {{r}}"
+            return self._inline("narrow", body, [x], dtype)
+        if x.dtype in (FLOAT32, FLOAT64) and dtype.kind in "iu":
+            # Out of range, NumPy wraps through a signed type; LLVM's result would be poison.
+            via = INT32 if dtype.itemsize < 4 else dtype if dtype != dtypes.UINT32 else INT64
+            convert = "fptoui" if via.kind == "u" else "fptosi"
+            body = f"%p = {convert} {{a}} %a0 to {{r}}\n%r = freeze {{r}} %p"
+            return self._inline(convert, body, [x], via).cast(dtype)
+        return None
+
+    def _lane_by_lane(self, function: str, args: Sequence[Value]) -> Value:
+        dtype, lanes = args[0].dtype, args[0].lanes
+        results = []
+        for lane in range(lanes):
+            operands = (self.code.shuffle([arg], [lane]).tir for arg in args)
+            call = tirx.call_pure_extern(type_name(dtype), function, *operands)
+            results.append(self.code.let(call, dtype))
+        return self.code.shuffle(results, range(lanes))
+
+    def _inline(self, stem: str, body: str, args: Sequence[Value], dtype: DType) -> Value:
+        """Call LLVM text that computes %r from %a0, %a1 and so on; {a} and {r} are their types."""
+        lanes = args[0].lanes
+        name = f"{stem}.{type_name(args[0].dtype, lanes)}.{dtype.name}"
+        if name not in self.definitions:
+            types, result = [_llvm_type(x.dtype, lanes) for x in args], _llvm_type(dtype, lanes)
+            parameters = ", ".join(f"{of} %a{number}" for number, of in enumerate(types))
+            lines = body.format(a=types[0], r=result)
+            self.definitions[name] = (
+                f"define linkonce_odr {result} @{name}({parameters}) {{\n{lines}\nret {result} %r\n}}"
+            )
+        call = tirx.call_pure_extern(type_name(dtype, lanes), name, *(arg.tir for arg in args))
+        return self.code.let(call, dtype, lanes)

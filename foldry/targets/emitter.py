@@ -1,0 +1,254 @@
+"""What the CPU and CUDA emitters share: turning a nest's expressions into TIR, each value once."""
+
+import contextlib
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+
+from foldry import dtypes, sizes
+from foldry.compiler import elementary, ir
+from foldry.compiler.ir import Node
+from foldry.compiler.kernel import Place
+from foldry.compiler.nest import Nest
+from foldry.compiler.reducers import Reducer, State
+from foldry.compiler.residency import SCRATCH
+from foldry.dtypes import BOOL, HALVES, INT64, DType
+from foldry.runtime import variant
+from foldry.targets.tir import Array, Code, Int, Value, integer, tirx, type_name
+
+_COMPARISONS = {"lt": tirx.LT, "le": tirx.LE, "eq": tirx.EQ}
+_LOGICAL = {"and": tirx.And, "or": tirx.Or, "xor": tirx.NE, "not": tirx.Not}
+_LOGICAL |= {"min": tirx.And, "max": tirx.Or}
+_ARITHMETIC = {
+    "add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "div": tirx.Div, "quot": tirx.Div,
+    "rem": tirx.Mod, "min": tirx.Min, "max": tirx.Max, "shr": tirx.RShift, "shl": tirx.LShift,
+    "and": tirx.BitwiseAnd, "or": tirx.BitwiseOr, "xor": tirx.BitwiseXor, "not": tirx.BitwiseNot,
+}  # fmt: skip
+
+
+@functools.cache
+def _spelled_out(op: str, sources: tuple[DType, ...], dtype: DType) -> tuple[State, Node] | None:
+    """The operation in simpler ones, with the variables that stand for its operands."""
+    args = tuple(map(ir.variable, range(len(sources)), sources))
+    x = args[0]
+    if op in ir.FUNCTIONS:
+        return args, elementary.expand(op, *args)
+    if op == "cast" and x.dtype in HALVES:
+        return args, ir.cast(elementary.widen(ir.bitcast(x, dtypes.UINT16), x.dtype), dtype)
+    if op == "cast" and dtype in HALVES:
+        exact = x if x.dtype.kind == "f" else ir.cast(x, dtypes.FLOAT64)
+        return args, ir.bitcast(elementary.narrow(exact, dtype), dtype)
+    if op == "cast" and dtype == BOOL:
+        return args, ~ir.equal(x, 0)  # TVM's own cast makes NaN false
+    if op in ("lt", "le") and x.dtype == BOOL:
+        return args, ~x & args[1] if op == "lt" else ~x | args[1]
+    if op == "neg" and dtype.kind != "f":
+        return args, 0 - x
+    if op == "abs" and dtype.kind != "f":
+        return args, ir.maximum(x, -x) if dtype.kind == "i" else x
+    return None
+
+
+class Emitter(ABC):
+    """`known` holds the values computed so far in the enclosing blocks, `counters` the open loops."""
+
+    index_type: DType = INT64
+
+    def __init__(self, nest: Nest, code: Code, words: Mapping[str, Value]) -> None:
+        self.nest, self.code, self.words = nest, code, words
+        self.known: dict[Node, Value] = {}
+        self.counters: dict[int, Int] = {}
+
+    @abstractmethod
+    def load(self, loads: Sequence[Node]) -> None:
+        """Make these loads known. They come together so that neighbours can share instructions."""
+
+    @abstractmethod
+    def fold(self, folds: Sequence[Node]) -> None:
+        """Run sibling folds in one loop, and `finish` each."""
+
+    @abstractmethod
+    def instruction(self, node: Node, args: Sequence[Value]) -> Value | None:
+        """The target's own way to do an operation, where TIR has none or a wrong one."""
+
+    @abstractmethod
+    def position(self, node: Node) -> Value: ...
+
+    @contextlib.contextmanager
+    def scope(self, counters: Mapping[int, Int] | None = None) -> Iterator[None]:
+        outer = self.known, self.counters
+        self.known, self.counters = dict(self.known), {**self.counters, **(counters or {})}
+        yield
+        self.known, self.counters = outer
+
+    def size(self, size: sizes.Size) -> Int:
+        value = self.code.size(size, self.words)
+        return value if isinstance(value, int) else value.cast(self.index_type)
+
+    def bounds(self, loop: int) -> tuple[Int, Int]:
+        extent, window = self.size(self.nest.loops[loop].extent), self.nest.window
+        if window is None or window.loop != loop:
+            return 0, extent
+        size = self.size(window.size)
+        start = self.code.named(self.counters[window.chunks] * size)
+        return start, self.code.smaller(start + size, extent)
+
+    def unravel(self, flat: Int, loops: Sequence[int]) -> dict[int, Int]:
+        """The counters of these loops, from their step's number in C order."""
+        counters = {}
+        for loop in reversed(loops[1:]):
+            extent = self.size(self.nest.loops[loop].extent)
+            rest = self.code.named(flat // extent)
+            counters[loop], flat = self.code.named(flat - rest * extent), rest
+        return counters | dict.fromkeys(loops[:1], flat)
+
+    def index(self, place: Place) -> Value:
+        """Of the element that the open loops have reached, apart from indices read from data."""
+        strides = self.nest.operands[place.operand].strides
+        steps = (self.counters[n] * self.size(strides[n]) for n in self.nest.moves(place.operand))
+        return integer(sum(steps) + self.size(place.offset), self.index_type)
+
+    def evaluate(self, roots: Sequence[Node]) -> list[Value]:
+        pending = self._pending(roots)
+        if any(node.op == "reduce" for node in pending):
+            self.hoist(roots)
+            pending = self._pending(roots)
+        self.load([node for node in pending if node.op == "load" and not node.args])
+        for node in pending:
+            if node not in self.known:
+                self.known[node] = self._compute(node)
+        return [self.known[root] for root in roots]
+
+    def _pending(self, roots: Sequence[Node]) -> list[Node]:
+        def stop(node: Node) -> bool:
+            return node in self.known or node.op in ("reduce", "rare")
+
+        return [node for node in ir.walk(roots, stop) if node not in self.known]
+
+    def hoist(self, roots: Sequence[Node]) -> None:
+        """Compute all that the open loops already determine: the folds, and then the rest."""
+
+        def ready(node: Node) -> bool:
+            return self.nest.free(node) <= self.counters.keys()
+
+        while True:
+            nodes = [n for n in ir.walk(roots, self.known.__contains__) if n not in self.known]
+            waiting: set[Node] = set()
+            siblings: dict[int, list[Node]] = {}
+            for node in nodes:
+                if any(arg in waiting for arg in node.args):
+                    waiting.add(node)
+                elif node.op == "reduce" and ready(node):
+                    waiting.add(node)
+                    siblings.setdefault(node.attr[1], []).append(node)
+            if not siblings:
+                break
+            for folds in siblings.values():
+                self.fold(folds)
+        if not all(map(ready, roots)):
+            outermost = ir.walk(roots, lambda node: node in self.known or ready(node))
+            self.evaluate([node for node in outermost if ready(node)])
+
+    def finish(self, fold: Node, state: Sequence[Value]) -> None:
+        """Record a fold's final state, which its parts may read in any type."""
+        self.known[fold] = state[0]
+        self.known.update((_field(fold, number), value) for number, value in enumerate(state))
+
+    def apply(self, roots: Sequence[Node], bound: Mapping[Node, Value]) -> list[Value]:
+        """Evaluate expressions over variables."""
+        outer, self.known = self.known, dict(bound)
+        results = self.evaluate(roots)
+        self.known = outer
+        return results
+
+    def combine(self, reducer: Reducer, a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
+        left, right = (variables(side, [field.dtype for field in a]) for side in "ab")
+        bound = dict(zip(left + right, [*a, *b], strict=True))
+        return self.apply(reducer.combine(left, right), bound)
+
+    def reset(self, reducer: Reducer, cells: Sequence[Array], slot: Int = 0) -> None:
+        empty = self.apply(reducer.empty([cell.dtype for cell in cells]), {})
+        write(cells, slot, empty)
+
+    def constant(self, node: Node) -> Value:
+        value = ir.value_of(node)
+        if node.dtype in HALVES:
+            return integer(int(value.view(dtypes.UINT16)), node.dtype)
+        return Value(tirx.const(value.item(), type_name(node.dtype)), node.dtype)
+
+    def _compute(self, node: Node) -> Value:
+        match node.op:
+            case "const":
+                return self.constant(node)
+            case "param":
+                word = self.words[variant.param_name(node.attr)]
+                bits = word.cast(dtypes.integer("u", node.dtype.itemsize))
+                return (
+                    bits.cast(BOOL) if node.dtype == BOOL else self.code.bitcast(bits, node.dtype)
+                )
+            case "load":
+                self.load([node])
+                return self.known[node]
+            case "position":
+                return self.position(node)
+            case "part":
+                return self.known[_field(node.args[0], node.attr)].cast(node.dtype)
+            case "rare":
+                return self._rare(node)
+        return self.operate(node, [self.known[arg] for arg in node.args])
+
+    def operate(self, node: Node, args: Sequence[Value]) -> Value:
+        if node.op == "select":
+            return self.code.select(*args)
+        if node.op == "bitcast":
+            return self.code.bitcast(args[0], node.dtype)
+        lanes = max(arg.lanes for arg in args)
+        args = [arg.splat(lanes) for arg in args]
+        if (value := self.instruction(node, args)) is not None:
+            return value
+        if spelled := _spelled_out(node.op, tuple(arg.dtype for arg in args), node.dtype):
+            return self.apply([spelled[1]], dict(zip(spelled[0], args, strict=True)))[0]
+        if node.op == "cast":
+            return self.code.let(args[0].cast(node.dtype).tir, node.dtype, lanes)
+        table = _LOGICAL if node.dtype == BOOL else _ARITHMETIC
+        operation = _COMPARISONS.get(node.op) or table[node.op]
+        return self.code.let(operation(*(arg.tir for arg in args)), node.dtype, lanes)
+
+    def any_lane(self, mask: Value) -> Value:
+        return mask
+
+    def _rare(self, node: Node) -> Value:
+        condition, usually = self.evaluate([node.args[0], node.args[2]])
+        cell = self.code.allocate(node.dtype, max(value.lanes for value in self.known.values()))
+        cell[0] = usually
+        with self.code.when(self.any_lane(condition)), self.scope():
+            cell[0] = self.code.select(condition, *self.evaluate([node.args[1]]), usually)
+        return cell[0]
+
+
+def _field(fold: Node, number: int) -> Node:
+    return ir.variable((fold, number), fold.dtype)
+
+
+def variables(name: object, types: Sequence[DType]) -> State:
+    return tuple(ir.variable((name, number), dtype) for number, dtype in enumerate(types))
+
+
+def read(cells: Sequence[Array], slot: Int = 0) -> list[Value]:
+    return [cell[slot] for cell in cells]
+
+
+def write(cells: Sequence[Array], slot: Int, state: Sequence[Value]) -> None:
+    for cell, field in zip(cells, state, strict=True):
+        cell[slot] = field
+
+
+def word_names(nest: Nest) -> tuple[str, ...]:
+    """The launch arguments that a nest needs."""
+    nodes = ir.walk(nest.values)
+    needed = [loop.extent for loop in nest.loops] + ([nest.window.size] if nest.window else [])
+    for operand in nest.used_operands.values():
+        needed += [operand.address, *operand.strides, *operand.gathered]
+    names = {name for size in needed for name in sizes.names(size)} - {SCRATCH}
+    names |= {variant.param_name(node.attr) for node in nodes if node.op == "param"}
+    return tuple(sorted(names))
