@@ -106,7 +106,8 @@ class Jit(Dispatcher):
         return _Traced(graph, fixed or (), guards)
 
     def _target_for(self, adopted: list[Any]) -> Target:
-        return resolve(self._target or "cpu")
+        on_gpu = any(type(x) is arrays.DeviceArray for x in adopted)
+        return resolve(self._target or ("cuda" if on_gpu else "cpu"))
 
 
 @overload

@@ -1,19 +1,18 @@
 """Targets by name."""
 
 import functools
+import importlib
 
-from foldry.schedules.machines import CPUS
-from foldry.targets.cpu.target import CpuTarget
 from foldry.targets.target import Target
+
+# The package of each family. Its `target.named(name)` reads the rest of the name.
+_FAMILIES = {"cpu": "cpu", "x86": "cpu", "aarch64": "cpu", "cuda": "cuda", "ascend": "ascend"}
 
 
 @functools.cache
 def resolve(name: str) -> Target:
-    """A family's name ("x86", or "cpu" for any) stands for the best of it that the host can run."""
-    family = [
-        CpuTarget(cpu) for cpu in CPUS if name in ("cpu", cpu.name, cpu.name.partition(":")[0])
-    ]
-    if not family:
-        known = ", ".join(["cpu", "x86", *(cpu.name for cpu in CPUS)])
-        raise ValueError(f"unknown target {name!r}; the targets are {known}")
-    return next((target for target in family if not target.device.lacking()), family[-1])
+    package = _FAMILIES.get(str(name).partition(":")[0])
+    if package is None:
+        raise ValueError(f"unknown target {name!r}; the families are {', '.join(_FAMILIES)}")
+    target: Target = importlib.import_module(f"foldry.targets.{package}.target").named(name)
+    return target

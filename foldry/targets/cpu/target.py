@@ -9,7 +9,7 @@ from foldry.runtime.variant import Binary, Facts
 from foldry.schedules import cpu as schedules
 from foldry.schedules import cpu_rule
 from foldry.schedules.cpu import CpuSchedule
-from foldry.schedules.machines import Cpu
+from foldry.schedules.machines import CPUS, Cpu
 
 
 @dataclass(frozen=True)
@@ -40,3 +40,12 @@ class CpuTarget:
         from foldry.targets.cpu import build
 
         return build.assembly(name, kernel, facts, schedule, self.cpu)
+
+
+def named(name: str) -> CpuTarget:
+    """A family's name ("x86", or "cpu" for any) stands for the best of it that the host can run."""
+    family = [CpuTarget(cpu) for cpu in CPUS if name in ("cpu", cpu.name, cpu.name.split(":")[0])]
+    if not family:
+        known = ", ".join(["cpu", "x86", *(cpu.name for cpu in CPUS)])
+        raise ValueError(f"unknown target {name!r}; the CPU targets are {known}")
+    return next((target for target in family if not target.device.lacking()), family[-1])
