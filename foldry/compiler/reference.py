@@ -35,7 +35,7 @@ def run(graph: Graph, inputs: Sequence[Any], *, wide: bool = False) -> list[Any]
         for size, actual in zip(expected.spec.shape, array.shape, strict=True)
         if isinstance(size, Symbolic)
     }
-    values = iter(_Evaluator(arrays, named, wide).evaluate(graph.roots, {}))
+    values = iter(Evaluator(arrays, named, wide).evaluate(graph.roots, {}))
     results = []
     for output in graph.outputs:
         result = np.array(next(values))
@@ -48,10 +48,10 @@ def run(graph: Graph, inputs: Sequence[Any], *, wide: bool = False) -> list[Any]
 
 def evaluate(roots: Sequence[Node], variables: Mapping[Node, Any]) -> list[Any]:
     """Elementwise expressions over variables, each bound to an array."""
-    return _Evaluator([], {}, wide=False).evaluate(roots, variables)
+    return Evaluator([], {}, wide=False).evaluate(roots, variables)
 
 
-class _Evaluator:
+class Evaluator:
     def __init__(self, arrays: Sequence[Any], named: Mapping[str, int], wide: bool) -> None:
         self.arrays, self.named, self.wide = arrays, named, wide
 
@@ -60,20 +60,20 @@ class _Evaluator:
         with np.errstate(all="ignore"):
             for node in ir.walk(roots):
                 if node not in values:
-                    value = self._compute(node, [values[arg] for arg in node.args])
+                    value = self.compute(node, [values[arg] for arg in node.args])
                     values[node] = value if node.op == "reduce" else self._typed(node, value)
         return [values[root] for root in roots]
 
-    def _type(self, dtype: DType) -> DType:
+    def held_as(self, dtype: DType) -> DType:
         return FLOAT64 if self.wide and dtype == FLOAT32 else dtype
 
     def _typed(self, node: Node, value: Any) -> Any:
-        return np.asarray(value).astype(self._type(node.dtype), copy=False)
+        return np.asarray(value).astype(self.held_as(node.dtype), copy=False)
 
     def _size(self, size: sizes.Size) -> int:
         return int(sizes.evaluate(size, self.named))
 
-    def _compute(self, node: Node, args: list[Any]) -> Any:
+    def compute(self, node: Node, args: list[Any]) -> Any:
         shape = tuple(map(self._size, node.shape))
         match node.op:
             case "input":
