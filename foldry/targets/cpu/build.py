@@ -26,7 +26,7 @@ from foldry.targets.tir import Code, tirx, tvm
 
 
 def binary(name: str, kernel: Kernel, facts: Facts, schedule: CpuSchedule, cpu: Cpu) -> Binary:
-    module, described = _generate(name, kernel, facts, schedule, cpu)
+    module, described = generate(name, kernel, facts, schedule, cpu)
     with tempfile.NamedTemporaryFile(suffix=".o") as file:
         module.write_to_file(file.name)
         return dataclasses.replace(described, code=Path(file.name).read_bytes())
@@ -34,13 +34,13 @@ def binary(name: str, kernel: Kernel, facts: Facts, schedule: CpuSchedule, cpu: 
 
 def assembly(name: str, kernel: Kernel, facts: Facts, schedule: CpuSchedule, cpu: Cpu) -> str:
     """The assembly, without the debugging sections that TVM always adds."""
-    assembly: str = _generate(name, kernel, facts, schedule, cpu)[0].inspect_source("asm")
+    assembly: str = generate(name, kernel, facts, schedule, cpu)[0].inspect_source("asm")
     lines = assembly.partition("\t.section\t.debug")[0].splitlines()
     noise = (".loc", ".file", ".cfi", ".Ltmp", "#DEBUG")
     return "\n".join(line for line in lines if not line.lstrip().startswith(noise))
 
 
-def _generate(
+def generate(
     name: str, kernel: Kernel, facts: Facts, schedule: CpuSchedule, cpu: Cpu
 ) -> tuple[Any, Binary]:
     nests, workspace, derived = schedules.passes(kernel, facts, schedule)
