@@ -68,7 +68,15 @@ class Jit(Dispatcher):
         return module.explain()
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._fn(*args, **kwargs) if is_tracing() else super()._dispatch(args, kwargs)
+        if is_tracing():
+            return self._fn(*args, **kwargs)
+        if "dask.array" in sys.modules and any(
+            map(arrays.is_lazy, trees.flatten((args, kwargs), arrays.is_leaf)[0])
+        ):
+            from foldry.frontend.dask import lazy_call  # here, since Dask is optional
+
+            return lazy_call(self._fn, self._target or "cpu", args, kwargs)
+        return super()._dispatch(args, kwargs)
 
     def _prepare(self, outline: Outline, leaves: list[Any], adopted: list[Any]) -> Prepared:
         general = list(_with_hidden_sizes(leaves))

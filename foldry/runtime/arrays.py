@@ -45,6 +45,11 @@ def is_tensor(x: Any) -> bool:
     return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
 
 
+def is_lazy(x: Any) -> bool:
+    """Whether it is a Dask array, or wraps one as xarray does."""
+    return "dask.array" in sys.modules and bool(sys.modules["dask"].is_dask_collection(x))
+
+
 def _dtype_of(x: Any) -> DType:
     return (
         x.dtype if isinstance(x.dtype, np.dtype) else np.dtype(str(x.dtype).removeprefix("torch."))
@@ -69,6 +74,10 @@ def adopt(x: Any) -> Any:
         return _adopt_cupy(x)
     if isinstance(x, np.ma.MaskedArray):
         raise unsupported("masked arrays", "pass `x.data` with `where=~x.mask`, or `x.filled(...)`")
+    if is_lazy(x):
+        raise unsupported(
+            "a Dask array here", "pass it as an argument of a jit function, or compute() it"
+        )
     changes_arithmetic = isinstance(x, np.ndarray) and (
         isinstance(x, np.matrix) or type(x).__array_ufunc__ is not np.ndarray.__array_ufunc__
     )

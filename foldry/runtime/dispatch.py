@@ -1,5 +1,6 @@
 """From a call's arguments to its prepared launch, in one native comparison when the call repeats."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -70,8 +71,21 @@ def fixed_leaves(
     return tuple(fixed) if agree(expected, given) else None
 
 
+_dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
+
+
+def forget_launches() -> None:
+    """Have every function plan its next call again, as it must once a schedule has been tuned."""
+    for dispatcher in list(_dispatchers):
+        dispatcher._forget()
+
+
 class Dispatcher(ABC):
     def __init__(self) -> None:
+        Dispatcher._forget(self)
+        _dispatchers.add(self)
+
+    def _forget(self) -> None:
         self._recent: tuple[tuple[Callable[..., bool], Any, Callable[..., Any]], ...] = ()
         self._prepared = Memo[Prepared]()
 

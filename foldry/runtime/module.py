@@ -1,5 +1,6 @@
 """A compiled graph, ready to call."""
 
+import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
@@ -69,6 +70,16 @@ class Module(Dispatcher):
         lines.append(f"{count} kernel{'s' * (count != 1)} for {self.target}")
         lines += [f"kernel {n}: {kernel.explain()}" for n, kernel in enumerate(self.kernels)]
         return "\n".join(lines)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file that `foldry.load` runs with no compiler, for any sizes and strides."""
+        from foldry.runtime import saving  # it imports this module
+
+        saving.save(self, path)
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._launchers = Memo[Callable[..., Any]]()
 
     def __repr__(self) -> str:
         return f"<foldry.Module {self.program.interface.name} for {self.target}>"
