@@ -67,7 +67,9 @@ def fuse(graph: Graph) -> tuple[Program, list[Fused]]:
                 temporaries.append(Spec(shape, source.node.dtype))
                 pending.append((source, homes[source]))
 
-    built = [_Builder(group, homes).build() for group in _sibling_groups(jobs, homes)]
+    specs = [x.spec for x in (*graph.interface.inputs, *graph.outputs)]
+    paired = {buffer for buffer, spec in enumerate(specs) if spec.dtype.kind == "c"}
+    built = [_Builder(group, homes).build(paired) for group in _sibling_groups(jobs, homes)]
     program = Program(
         graph.interface,
         outputs=tuple(output.spec for output in graph.outputs),
@@ -155,7 +157,7 @@ class _Builder:
         self.accesses: dict[Access, int] = {}
         self.scalars: dict[Node, int] = {}
 
-    def build(self) -> tuple[Step, Fused]:
+    def build(self, complex_buffers: set[int]) -> tuple[Step, Fused]:
         stores = tuple(map(self._store, self.group))
         gathered = max(-min(c, 0) for a in self.accesses for c in (0, *_counters(a)))
         step = Step(
@@ -165,6 +167,7 @@ class _Builder:
             tuple(access.dtype for access in self.accesses),
             tuple(node.dtype for node in self.scalars),
             stores,
+            any(access.buffer in complex_buffers for access in self.accesses),
         )
         notes = dict.fromkeys(
             f"{Spec(source.node.shape, source.node.dtype)} is stored: {job.lowered.reasons[source]}"

@@ -37,6 +37,7 @@ class Kernel:
     operands: tuple[DType, ...]
     params: tuple[DType, ...]
     stores: tuple[Store, ...]
+    has_complex: bool = False  # whether some operand is one part of a complex array
 
     @functools.cached_property
     def values(self) -> list[Node]:
