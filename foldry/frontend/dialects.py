@@ -1,4 +1,4 @@
-"""Where other systems' reductions depart from NumPy's: one table, and the reduction that reads it."""
+"""Where other systems' reductions depart from NumPy's: one table, and the code that reads it."""
 
 import operator
 from collections.abc import Iterable, Mapping
@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from foldry import dtypes, sizes
+from foldry import sizes
+from foldry.compiler.reducers import AND, MAX, MIN, OR
 from foldry.dtypes import BOOL, INT64, INTEGERS, UINT8, DType
 from foldry.frontend import moments, reductions
 from foldry.frontend.aliasing import deliver
@@ -163,9 +164,12 @@ def _extreme(
         search = reductions.argmax if operation == "argmax" else reductions.argmin
         (axis,) = (None,) if len(axes) == x.ndim else axes
         return search(x, axis, keepdims=keepdims)
-    lowest, highest = dtypes.bounds(x.dtype)
-    extreme, bound = {"max": (reductions.max, lowest), "min": (reductions.min, highest)}[operation]
-    return extreme(x, axes, None, keepdims, bound if dialect.extreme_of_nothing else None)
+    largest = operation == "max"
+    if not dialect.extreme_of_nothing:
+        return (reductions.max if largest else reductions.min)(x, axes, keepdims=keepdims)
+    reducer = (OR if largest else AND) if x.dtype == BOOL else (MAX if largest else MIN)
+    fold = Fold(x, axes, keepdims)
+    return fold.result(x.dtype, fold.states(reducer, x.parts))
 
 
 def _integer_mean(fold: Fold, x: Tracer) -> Tracer:

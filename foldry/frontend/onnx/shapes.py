@@ -1,0 +1,216 @@
+"""ONNX's operators that make tensors, or move their elements."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import NDArray
+
+from foldry import sizes
+from foldry.dtypes import FLOAT32, INT64, DType
+from foldry.frontend import views
+from foldry.frontend.indexing import counter, getitem
+from foldry.frontend.onnx.broadcasting import common_shape, fitted, with_dims
+from foldry.frontend.onnx.operators import define, defines
+from foldry.frontend.onnx.values import (
+    Known,
+    from_sizes,
+    number_in,
+    size_tracer,
+    whole_numbers,
+)
+from foldry.frontend.operands import is_inexact, lift
+from foldry.frontend.tracer import Tracer
+from foldry.runtime.program import Failure
+from foldry.sizes import Shape, Size
+
+_OPEN = 2**31 - 1  # exporters write INT_MAX or more for "to the end"
+
+define("Identity", lambda x: x)
+define("Size", lambda x: from_sizes(sizes.product(x.dims)))
+define("Shape", lambda x, *, start=0, end=None: from_sizes(x.dims[start:end]))
+define("Transpose", lambda x, *, perm=None: np.transpose(x, perm))
+define("Unsqueeze", lambda x, *, axes: views.expand_dims(x, whole_numbers(axes, "axes")))
+
+
+@defines("Constant")
+def _constant(
+    *,
+    value: NDArray[Any] | None = None,
+    value_int: Any = None,
+    value_ints: Any = None,
+    value_float: Any = None,
+    value_floats: Any = None,
+) -> Known:
+    given = [] if value is None else [value]
+    given += [np.array(x, INT64) for x in (value_int, value_ints) if x is not None]
+    given += [np.array(x, FLOAT32) for x in (value_float, value_floats) if x is not None]
+    if len(given) != 1:
+        raise ValueError(f"it must have one value, not {len(given)}")
+    return given[0]
+
+
+def _broadcast(x: Tracer, shape: Shape) -> Tracer:
+    for size in shape:
+        x = views.required(x, size, Failure("ValueError", f"the shape {shape} has a negative size"))
+    return views.broadcast_to(x, shape)
+
+
+@defines("ConstantOfShape")
+def _constant_of_shape(*, input: Sequence[Size], value: NDArray[Any] | None = None) -> Tracer:
+    return _broadcast(lift(np.float32(0) if value is None else value.reshape(())[()]), tuple(input))
+
+
+@defines("Range")
+def _range(
+    *,
+    start: Sequence[Any],
+    limit: Sequence[Any],
+    delta: Sequence[Any],
+    result_type: DType,
+    stash_type: int = 1,
+) -> Tracer:
+    (first,), (last,), (step,) = start, limit, delta
+    if step == 0:
+        raise ValueError("delta must not be 0")
+    if is_inexact(result_type):
+        length: Size = max(math.ceil((last - first) / step), 0)
+    else:
+        (step,) = whole_numbers(delta, "steps")
+        span = sizes.maximum(last - first if step > 0 else first - last, 0)
+        length, first = sizes.ceil_divide(span, abs(step)), size_tracer(first)
+    return Tracer(INT64, (counter((length,), 0),)) * step + first
+
+
+@defines("Expand")
+def _expand(x: Tracer, *, shape: Sequence[Size]) -> Tracer:
+    target = common_shape([x.dims, tuple(shape)])
+    failure = Failure("ValueError", f"cannot expand shape {x.dims} to {tuple(shape)}")
+    for asked, got in zip(reversed(shape), reversed(target), strict=False):
+        miss = (asked - got) * (asked - 1)  # 0 if it turns out to be that size, or 1
+        x = views.required(views.required(x, miss, failure), -miss, failure)
+    return _broadcast(fitted(x, target), target)
+
+
+@defines("Tile")
+def _tile(x: Tracer, *, repeats: Sequence[Size]) -> Tracer:
+    if len(repeats) != x.ndim:
+        raise ValueError(f"repeats must have {x.ndim} elements, not {len(repeats)}")
+    pairs = list(zip(repeats, x.dims, strict=True))
+    spaced = views.expand_dims(x, tuple(range(0, 2 * x.ndim, 2)))
+    copies = _broadcast(spaced, tuple(itertools.chain(*pairs)))
+    return views.reshape(copies, [count * size for count, size in pairs])
+
+
+@defines("Reshape")
+def _reshape(x: Tracer, *, shape: Sequence[Size], allowzero: int = 0) -> Tracer:
+    copied = [] if allowzero else [axis for axis, size in enumerate(shape) if size == 0]
+    if any(axis >= x.ndim for axis in copied) or any(isinstance(n, int) and n < -1 for n in shape):
+        raise ValueError(f"cannot reshape {x.dims} to {tuple(shape)}")
+    return views.reshape(x, [x.dims[axis] if axis in copied else n for axis, n in enumerate(shape)])
+
+
+@defines("Flatten")
+def _flatten(x: Tracer, *, axis: int) -> Tracer:
+    cut = axis if axis == x.ndim else normalize_axis_index(axis, x.ndim)
+    return views.reshape(x, (sizes.product(x.dims[:cut]), sizes.product(x.dims[cut:])))
+
+
+@defines("Squeeze")
+def _squeeze(x: Tracer, *, axes: Sequence[Size] | None = None) -> Tracer:
+    if axes is None:
+        return views.squeeze(x)
+    dropped = normalize_axis_tuple(whole_numbers(axes, "axes"), x.ndim)
+    dims = tuple(1 if axis in dropped else size for axis, size in enumerate(x.dims))
+    return views.squeeze(with_dims(x, dims), dropped)
+
+
+@defines("Concat")
+def _concat(*pieces: Tracer, axis: int) -> Any:
+    dims = pieces[0].dims
+    axis = normalize_axis_index(axis, len(dims))
+    alike = [
+        with_dims(x, (*dims[:axis], *x.dims[axis : axis + 1], *dims[axis + 1 :])) for x in pieces
+    ]
+    return np.concatenate(alike, axis)  # type: ignore[arg-type]
+
+
+def _along(x: Tracer, axis: int, item: Any) -> Tracer:
+    return getitem(x, (*[slice(None)] * normalize_axis_index(axis, x.ndim), item))
+
+
+@defines("Slice")
+def _slice(
+    x: Tracer,
+    *,
+    starts: Sequence[Size],
+    ends: Sequence[Size],
+    axes: Sequence[Size] | None = None,
+    steps: Sequence[Size] | None = None,
+) -> Tracer:
+    sliced = whole_numbers(range(len(starts)) if axes is None else axes, "axes")
+    strides = whole_numbers([1] * len(starts) if steps is None else steps, "steps")
+    if not len(starts) == len(ends) == len(sliced) == len(strides):
+        raise ValueError("starts, ends, axes and steps must be equally long")
+    for axis, *bounds in zip(
+        normalize_axis_tuple(sliced, x.ndim), starts, ends, strides, strict=True
+    ):
+        x = _along(x, axis, _python_slice(x.dims[axis], *bounds))
+    return x
+
+
+def _python_slice(size: Size, start: Any, end: Any, step: Any) -> slice:
+    if isinstance(size, int):  # going backwards from before the start gives one element in ONNX
+        return slice(max(start, -size) if isinstance(start, int) else start, end, step)
+    # Left open, the slice keeps the formula of the size, and so still broadcasts against it.
+    direction = 1 if step > 0 else -1
+    opens = isinstance(start, int) and start * direction <= -_OPEN
+    runs_out = isinstance(end, int) and end * direction >= _OPEN
+    return slice(None if opens else start, None if runs_out else end, step)
+
+
+@defines("Split")
+def _split(
+    x: Tracer,
+    *,
+    axis: int,
+    outputs: int,
+    split: Sequence[Size] | None = None,
+    num_outputs: int | None = None,
+) -> tuple[Tracer, ...]:
+    axis = normalize_axis_index(axis, x.ndim)
+    if split is None:
+        each = sizes.ceil_divide(x.dims[axis], outputs)
+        split = [*[each] * (outputs - 1), x.dims[axis] - each * (outputs - 1)]
+    if len(split) != outputs or num_outputs not in (None, outputs):
+        raise ValueError(f"it has {outputs} outputs, but makes {num_outputs or len(split)} pieces")
+    failure = Failure("ValueError", f"cannot split a size of {x.dims[axis]} into {list(split)}")
+    for margin in (*split, sum(split) - x.dims[axis], x.dims[axis] - sum(split)):
+        x = views.required(x, margin, failure)
+    starts = itertools.accumulate(split, initial=0)
+    return tuple(_window(x, axis, start, n) for start, n in zip(starts, split, strict=False))
+
+
+def _window(x: Tracer, axis: int, start: Size, length: Size) -> Tracer:
+    piece = _along(x, axis, slice(start, start + length))
+    return with_dims(piece, (*x.dims[:axis], length, *x.dims[axis + 1 :]))
+
+
+@defines("Gather")
+def _gather(x: Tracer, indices: Tracer, *, axis: int) -> Tracer:
+    number = number_in(indices)  # a constant index makes a view
+    return _along(x, axis, indices if number is None else number)
+
+
+@defines("GatherElements")
+def _gather_elements(x: Tracer, indices: Tracer, *, axis: int) -> Any:
+    """Unlike NumPy's, it does not broadcast: the indices may be shorter along any axis."""
+    if indices.ndim != x.ndim:
+        raise ValueError(f"the indices must have {x.ndim} dimensions, not {indices.ndim}")
+    axis = normalize_axis_index(axis, x.ndim)
+    for other, length in enumerate(indices.dims):
+        x = x if other == axis or length == x.dims[other] else _window(x, other, 0, length)
+    return np.take_along_axis(x, indices, axis)  # type: ignore[arg-type]
