@@ -1,26 +1,32 @@
 """The whole way from a graph to a module, and from a kernel's loops to its code."""
 
+import contextlib
 import functools
-import math
 import os
 import threading
-from collections import Counter
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
 from foldry.compiler import ir
 from foldry.compiler.fusion import Fused, fuse
 from foldry.compiler.graph import Graph
 from foldry.compiler.kernel import Kernel, stages
-from foldry.runtime import cache
+from foldry.errors import unsupported
+from foldry.runtime import cache, debug, samples
 from foldry.runtime.geometry import Geometry
 from foldry.runtime.module import Module
-from foldry.runtime.plan import Layout, make_plan
-from foldry.runtime.program import Program
+from foldry.runtime.plan import make_plan
+from foldry.runtime.portable import PortableKernel, PortableVariant, general_facts, magnitudes
+from foldry.runtime.program import Step
 from foldry.runtime.variant import Binary, Facts
+from foldry.schedules import records
 from foldry.targets.names import resolve
 from foldry.targets.target import Target
 
 TYPICAL_SIZE = 1024  # stands in for a named size until a call gives the real one
+
+Choice: TypeAlias = tuple[Facts, Any]  # with the schedule, all that one variant is compiled from
 
 # One compile at a time: threads that want the same kernel then make it once, and a fork cannot
 # leave the child with TVM half way through one.
@@ -35,15 +41,17 @@ def compile(graph: Graph, target: str = "cpu", schedule: Any = None) -> Module:
 
     `schedule` pins one schedule for every kernel, or a list gives one (or None) for each.
     """
-    if not isinstance(graph, Graph):
-        raise TypeError(f"compile takes a graph from foldry.trace, not a {type(graph).__name__}")
     module = lazy_module(graph, resolve(target), schedule)
-    make_plan(module.program, module.kernels, typical_inputs(module.program), checked=False)
+    program = module.program
+    typical = dict.fromkeys(samples.size_names(program), TYPICAL_SIZE)
+    make_plan(program, module.kernels, samples.dense_inputs(program, typical), checked=False)
     return module
 
 
 def lazy_module(graph: Graph, target: Target, schedule: Any = None) -> Module:
     """A module that has compiled nothing yet."""
+    if not isinstance(graph, Graph):
+        raise TypeError(f"expected a graph from foldry.trace, not a {type(graph).__name__}")
     program, fused = fuse(graph)
     pinned = schedule if isinstance(schedule, list | tuple) else [schedule] * len(fused)
     if len(pinned) != len(fused):
@@ -59,51 +67,110 @@ def lazy_module(graph: Graph, target: Target, schedule: Any = None) -> Module:
     return Module(program, kernels, target.device, graph.captured)
 
 
-def typical_inputs(program: Program) -> list[Layout]:
-    layouts = []
-    for _, spec, _ in program.interface.inputs:
-        shape = tuple(size if isinstance(size, int) else TYPICAL_SIZE for size in spec.shape)
-        strides = (math.prod(shape[axis + 1 :]) * spec.dtype.itemsize for axis in range(len(shape)))
-        layouts.append(Layout(shape, tuple(strides), spec.dtype))
-    return layouts
-
-
 class FusedKernel:
     """One fused group, which compiles a variant for each kind of layout that it meets."""
 
     def __init__(self, fused: Fused, target: Target, pinned: Any) -> None:
         self.kernel, self.notes = fused
         self.target, self.pinned = target, pinned
-        self.variants: dict[tuple[Facts, Any], Binary] = {}
+        self.variants: dict[Choice, Binary] = {}
+        self.met: dict[Choice, Geometry] = {}  # the latest loops that each variant was taken for
         self.schedule: Any = None
         self.geometry: Geometry | None = None
 
     def select(self, geometry: Geometry) -> tuple[Binary, Any]:
-        schedule = self.target.schedule(self.kernel, geometry, self.pinned)
-        facts = self.target.facts(self.kernel, geometry, schedule)
-        if (facts, schedule) not in self.variants:
-            with _compiling:
-                self.variants[facts, schedule] = _binary(self.target, self.kernel, facts, schedule)
-        self.geometry, self.schedule = geometry, schedule
-        return self.variants[facts, schedule], schedule
+        choice = self.choose(geometry)
+        if choice not in self.variants:
+            self.variants[choice] = self._binary(choice)
+        self.geometry, self.schedule = geometry, choice[1]
+        self.met[choice] = geometry
+        return self.variants[choice], choice[1]
+
+    def choose(self, geometry: Geometry) -> Choice:
+        """By the pinned schedule, or else the tuned one, or else the target's rule."""
+        wanted = self.pinned
+        if wanted is None and os.path.isdir(records.folder()):
+            wanted = records.find(self.record_key(geometry), self.target.schedule_type)
+        schedule = self.target.schedule(self.kernel, geometry, wanted)
+        return self.target.facts(self.kernel, geometry, schedule), schedule
+
+    def record_key(self, geometry: Geometry) -> records.Key:
+        return records.key(self.target.device.name, self.target.machine(), self.kernel, geometry)
+
+    def portable(self, step: Step, samples: Sequence[Geometry]) -> PortableKernel:
+        """Variants for the loops that it has met and for the samples, and a general one."""
+        chosen: defaultdict[Choice, set[tuple[int, ...]]] = defaultdict(set)
+        for geometry in (*self.met.values(), *samples):
+            if all(loop.extent for loop in geometry.loops):
+                chosen[self.choose(geometry)].add(magnitudes(geometry))
+        variants = [
+            PortableVariant(
+                choice[0],
+                tuple(self.target.needs(self.kernel, *choice)),
+                tuple(sorted(sizes)),
+                str(choice[1]),
+                self._binary(choice),
+            )
+            for choice, sizes in chosen.items()
+        ]
+        facts = general_facts(step)
+        schedule = self.target.general(self.kernel, facts)
+        general = PortableVariant(facts, (), (), str(schedule), self._binary((facts, schedule)))
+        return PortableKernel("\n  ".join([self.summary, *self.notes]), (*variants, general))
 
     @property
     def source(self) -> str:
-        with _compiling:
-            keys = [(self.kernel, facts, schedule) for facts, schedule in self.variants]
+        keys = [(self.kernel, facts, schedule) for facts, schedule in self.variants]
+        with compiling(self.target):
             return "\n".join(self.target.source(_symbol(self.target, *key), *key) for key in keys)
 
-    def explain(self) -> str:
+    @property
+    def summary(self) -> str:
+        """Such as "max, then sum, then map"."""
         kernel = self.kernel
         nodes = ir.walk(kernel.values)
         outermost = stages(kernel.values)
         steps = [" + ".join(_counted([fold.attr[0].name for fold in folds])) for folds in outermost]
         steps += ["map"] * (any(store.per_element for store in kernel.stores) or not steps)
         nested = [n.attr[0].name for n in nodes if n.op == "reduce" and n.attr[1] > 1]
-        lines = [", then ".join(steps) + "".join(f", over a nested {n}" for n in _counted(nested))]
+        return ", then ".join(steps) + "".join(f", over a nested {n}" for n in _counted(nested))
+
+    def explain(self) -> str:
+        lines = [self.summary]
         if self.geometry is not None:
             lines += [f"loops: {self.geometry}", f"schedule: {self.schedule}"]
         return "\n  ".join([*lines, *self.notes])
+
+    def _binary(self, choice: Choice) -> Binary:
+        with compiling(self.target):
+            return _binary(self.target, self.kernel, *choice)
+
+
+@contextlib.contextmanager
+def compiling(target: Target) -> Iterator[None]:
+    """Holds the lock, and turns a failure inside TVM into an error that users can read."""
+    with _compiling:
+        try:
+            yield
+            return
+        except Exception as error:
+            if debug.enabled() or not _arose_in_tvm(error):
+                raise
+            reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    # Raised out here, so that it does not carry TVM's traceback as its context.
+    raise unsupported(
+        f"this kernel on {target.device.name}",
+        f"code generation failed ({reason[:200]}); FOLDRY_DEBUG=1 shows the details",
+    )
+
+
+def _arose_in_tvm(error: Exception) -> bool:
+    """TVM raises built-in types too, so only the traceback can tell."""
+    packages, step = {type(error).__module__}, error.__traceback__
+    while step is not None:
+        packages.add(step.tb_frame.f_globals.get("__name__", ""))
+        step = step.tb_next
+    return any(name.partition(".")[0] in ("tvm", "tvm_ffi") for name in packages)
 
 
 def _counted(names: list[str]) -> list[str]:

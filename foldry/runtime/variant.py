@@ -33,6 +33,11 @@ def address_name(operand: int) -> str:
     return f"at{operand}"
 
 
+def alignment_name(operand: int) -> str:
+    """The power of two that divides the operand's address, as far as the target cares."""
+    return f"align{operand}"
+
+
 def extent_name(loop: int) -> str:
     return f"n{loop}"
 

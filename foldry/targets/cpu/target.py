@@ -1,15 +1,22 @@
 """A CPU as a target."""
 
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from foldry.compiler.kernel import Kernel
 from foldry.runtime.cpu import Host
 from foldry.runtime.geometry import Geometry
+from foldry.runtime.plan import Plan
+from foldry.runtime.program import Program
 from foldry.runtime.variant import Binary, Facts
 from foldry.schedules import cpu as schedules
-from foldry.schedules import cpu_rule
+from foldry.schedules import cpu_rule, cpu_space
 from foldry.schedules.cpu import CpuSchedule
 from foldry.schedules.machines import CPUS, Cpu
+from foldry.sizes import Size
+from foldry.targets.cpu import portable, timing
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,36 @@ class CpuTarget:
         from foldry.targets.cpu import build
 
         return build.assembly(name, kernel, facts, schedule, self.cpu)
+
+    def llvm_ir(
+        self, name: str, kernel: Kernel, facts: Facts, schedule: CpuSchedule
+    ) -> tuple[str, Binary]:
+        """For linking with other code. The binary describes the passes, and holds no code."""
+        from foldry.targets.cpu import build
+
+        module, described = build.generate(name, kernel, facts, schedule, self.cpu)
+        return str(module.inspect_source("ll")), described
+
+    def needs(self, kernel: Kernel, facts: Facts, schedule: CpuSchedule) -> Iterable[Size]:
+        return portable.needs(kernel, facts, schedule)
+
+    def general(self, kernel: Kernel, facts: Facts) -> CpuSchedule:
+        return portable.GENERAL
+
+    def neighbours(
+        self, kernel: Kernel, geometry: Geometry, schedule: CpuSchedule
+    ) -> Iterable[CpuSchedule]:
+        return cpu_space.neighbours(kernel, geometry, schedule, self.cpu)
+
+    def timer(self, program: Program, plan: Plan, examples: Sequence[Any]) -> Callable[[], float]:
+        launch = self.device.launcher(program, plan, examples)
+        return timing.timer(functools.partial(launch, *examples))
+
+    def machine(self) -> str:
+        return timing.host_model()
+
+    def bandwidth(self, nbytes: int) -> float:
+        return timing.bandwidth(nbytes)
 
 
 def named(name: str) -> CpuTarget:

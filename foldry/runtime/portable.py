@@ -1,0 +1,142 @@
+"""Kernels without a compiler: a list of variants, of which a launch takes the best that fits."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from foldry import sizes
+from foldry.runtime import variant
+from foldry.runtime.geometry import Geometry, Loop
+from foldry.runtime.program import Role, Step
+from foldry.runtime.variant import COMPACT_REACH, Binary, Derived, Facts, LoopFacts
+from foldry.sizes import Size
+
+
+class PortableVariant(NamedTuple):
+    facts: Facts
+    needs: tuple[Size, ...]  # none of these may be negative
+    # The `magnitudes` of the loops that it was scheduled for. The general variant has none.
+    chosen_for: tuple[tuple[int, ...], ...]
+    schedule: str  # only to show
+    binary: Binary
+
+
+def magnitudes(geometry: Geometry) -> tuple[int, ...]:
+    return tuple(loop.extent.bit_length() for loop in geometry.loops)
+
+
+def general_facts(step: Step) -> Facts:
+    """What holds for every launch: a loop for each axis, and the operands it can never move."""
+    roles = [int(axis.role) for axis in step.axes]
+    moving = [
+        {roles[counter] for index in access.indices for counter, _ in index.steps if counter >= 0}
+        for access in step.accesses
+    ]
+    loops = tuple(
+        LoopFacts(role, None, tuple(None if role in each else 0 for each in moving))
+        for role in sorted(roles if Role.KEPT in roles else [int(Role.KEPT), *roles])
+    )
+    return Facts(loops, step.gathered, compact=False, split=None)
+
+
+@dataclass
+class PortableKernel:
+    summary: str
+    variants: tuple[PortableVariant, ...]  # the last is the general one
+    schedule: str | None = None
+
+    def select(self, geometry: Geometry) -> tuple[Binary, str]:
+        """Of the variants that fit, the one scheduled for the most similar sizes."""
+        fitting = [
+            (_distance(each, padded), number, places)
+            for number, each in enumerate(self.variants[:-1])
+            if (places := _places(geometry, each.facts)) is not None
+            and _fits(each, padded := _padded(geometry, each.facts, places))
+        ]
+        _, number, places = min(
+            fitting, default=(0, -1, _places(geometry, self.variants[-1].facts))
+        )
+        assert places is not None
+        chosen = self.variants[number]
+        derived = (*_renumbering(places, len(geometry.offsets)), *chosen.binary.derived)
+        self.schedule = chosen.schedule
+        return dataclasses.replace(chosen.binary, derived=derived), chosen.schedule
+
+    @property
+    def source(self) -> str:
+        raise ValueError("a saved module holds compiled code, but not its source")
+
+    def explain(self) -> str:
+        lines = [self.summary, f"saved variants: {len(self.variants)}"]
+        return "\n  ".join(lines + [f"schedule: {self.schedule}"] * (self.schedule is not None))
+
+    def portable(self, step: Step, samples: Sequence[Geometry]) -> "PortableKernel":
+        return self
+
+
+def _places(geometry: Geometry, facts: Facts) -> list[int | None] | None:
+    """For each compiled loop, the actual loop that it runs. The spare ones come outermost."""
+    places: list[int | None] = []
+    for role, compiled in itertools.groupby(loop.role for loop in facts.loops):
+        actual = geometry.of(role)
+        if (spare := len(list(compiled)) - len(actual)) < 0:
+            return None
+        places += [None] * spare + [*actual]
+    return places
+
+
+def _padded(geometry: Geometry, facts: Facts, places: list[int | None]) -> Geometry:
+    still = (0,) * len(geometry.offsets)
+    loops = (
+        Loop(compiled.role, 1, still) if place is None else geometry.loops[place]
+        for compiled, place in zip(facts.loops, places, strict=True)
+    )
+    return dataclasses.replace(geometry, loops=tuple(loops))
+
+
+def _fits(candidate: PortableVariant, geometry: Geometry) -> bool:
+    for compiled, actual in zip(candidate.facts.loops, geometry.loops, strict=True):
+        pairs = zip(
+            (compiled.extent, *compiled.strides), (actual.extent, *actual.strides), strict=True
+        )
+        if actual.extent == 0 or any(fixed not in (None, given) for fixed, given in pairs):
+            return False
+    if candidate.facts.compact and geometry.reach >= COMPACT_REACH:
+        return False
+    words = variant.loop_words(geometry)
+    words.update((variant.alignment_name(n), bound) for n, bound in enumerate(geometry.alignments))
+    return all(sizes.evaluate(need, words) >= 0 for need in candidate.needs)
+
+
+def _distance(candidate: PortableVariant, geometry: Geometry) -> tuple[int, int]:
+    """Among equals, the variant that knows more strides has the faster loads."""
+    actual = magnitudes(geometry)
+    apart = (
+        sum(abs(a - b) for a, b in zip(sample, actual, strict=True))
+        for sample in candidate.chosen_for
+    )
+    return min(apart), _unknown_strides(candidate.facts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _unknown_strides(facts: Facts) -> int:
+    return sum(loop.strides.count(None) for loop in facts.loops)
+
+
+def _renumbering(places: list[int | None], operands: int) -> Derived:
+    """Gives the compiled loops their words. From the last back, so none is lost before its use."""
+
+    def names(loop: int) -> list[str]:
+        strides = (variant.stride_name(loop, operand) for operand in range(operands))
+        return [variant.extent_name(loop), *strides]
+
+    derived: list[tuple[str, Size]] = []
+    for loop, place in reversed(list(enumerate(places))):
+        if place is None:
+            derived += zip(names(loop), [1] + [0] * operands, strict=True)
+        elif place != loop:
+            derived += zip(names(loop), map(sizes.symbol, names(place)), strict=True)
+    return tuple(derived)

@@ -1,0 +1,63 @@
+"""The CPU schedules that the tuner may step to."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from foldry.compiler.kernel import Kernel
+from foldry.runtime.geometry import Geometry
+from foldry.schedules import cpu_rule
+from foldry.schedules.cpu import CpuSchedule, Loops, flattened_loops
+from foldry.schedules.machines import Cpu
+from foldry.schedules.profile import profile
+
+_VECTORS: tuple[Loops, ...] = ("reduced", "kept", "nested")
+_FLATTENINGS: tuple[tuple[Loops, ...], ...] = (
+    (),
+    ("reduced",),
+    ("kept",),
+    ("nested",),
+    ("nested", "reduced"),
+    ("reduced", "reduced"),
+)
+# Twice what the default rule allows. Beyond it, one compile could outlast the tuner's budget.
+_MOST_INSTRUCTIONS = 2 * cpu_rule.MOST_FLATTENED
+
+
+def neighbours(
+    kernel: Kernel, geometry: Geometry, schedule: CpuSchedule, cpu: Cpu
+) -> Iterator[CpuSchedule]:
+    about = profile(kernel)
+    full = cpu.vector_bytes // about.lane_bytes
+    for step in _steps(schedule, full, several_stages=about.merged_stages < about.stages):
+        step = cpu_rule.fit(step, kernel, geometry)
+        size = about.instructions * step.unroll * max(step.lanes // full, 1)
+        for loop in flattened_loops(geometry, step.flatten):
+            size *= geometry.loops[loop].extent
+        if size <= _MOST_INSTRUCTIONS:
+            yield step
+
+
+def _steps(now: CpuSchedule, full: int, several_stages: bool) -> Iterator[CpuSchedule]:
+    """Changes of structure first: they gain or lose the most."""
+    yield replace(now, rows="recomputed" if now.rows == "resident" else "resident")
+    if several_stages:
+        yield replace(now, rows="recomputed" if now.rows == "merged" else "merged")
+    grain = cpu_rule.COLUMN_GRAIN if now.vector == "kept" else cpu_rule.ROW_GRAIN
+    yield replace(now, split=0, grain=1) if now.split else replace(now, split=64, grain=grain)
+    for vector in _VECTORS:
+        if vector != now.vector:
+            yield replace(now, vector=vector, lanes=full)
+    for unroll in sorted({1, 2, 4, 8} - {now.unroll}, key=lambda n: abs(n - now.unroll)):
+        yield replace(now, unroll=unroll)
+    for lanes in (full, now.lanes * 2, now.lanes // 2):
+        if 1 <= lanes <= min(2 * full, 64):
+            yield replace(now, lanes=lanes)
+    for strip in (now.strip * 4, now.strip // 4, 1, 64):
+        yield replace(now, strip=max(strip, 1))
+    for flatten in _FLATTENINGS:
+        if flatten != now.flatten:
+            for vector in ("kept", "reduced"):
+                yield replace(now, vector=vector, lanes=full, unroll=1, flatten=flatten)
+    if now.split:
+        yield replace(now, split=max(now.split // 4, 2))
+        yield replace(now, split=now.split * 4, grain=max(now.grain // 4, 1))

@@ -1,0 +1,92 @@
+"""What tuning has found: one JSON file for each kernel, size bucket and machine.
+
+A file is replaced whole, so writers need no lock. docs/tuning.md describes the format.
+"""
+
+import dataclasses
+import hashlib
+import json
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from foldry.compiler.kernel import Kernel
+from foldry.runtime import cache, files
+from foldry.runtime.geometry import SHORT, Geometry
+
+VERSION = 1
+
+
+class Key(NamedTuple):
+    target: str
+    machine: str
+    kernel: str  # a hash of its expressions
+    bucket: str
+
+    @property
+    def path(self) -> Path:
+        return folder() / f"{_hash(json.dumps(self))}.json"
+
+
+def folder() -> Path:
+    return cache.home() / "tuning"
+
+
+def paths() -> list[Path]:
+    return sorted(folder().glob("[0-9a-f]" * 32 + ".json"))
+
+
+def key(target: str, machine: str, kernel: Kernel, geometry: Geometry) -> Key:
+    return Key(target, machine, _hash(kernel.text), bucket(geometry))
+
+
+def bucket(geometry: Geometry) -> str:
+    """Such as "K<=2048:s1 R<=1024:10": each loop's extent, and how it moves each operand."""
+
+    def extent(n: int) -> str:
+        return f"={n}" if n <= SHORT else f"<={1 << (n - 1).bit_length()}"
+
+    return " ".join(
+        "KRN"[min(loop.role, 2)]
+        + f"{extent(loop.extent)}:"
+        + "".join({0: "0", 1: "1"}.get(abs(stride), "s") for stride in loop.strides)
+        for loop in geometry.loops
+    )
+
+
+def find(key: Key, schedule_type: type) -> Any:
+    """The recorded schedule, or None. A record that cannot be used costs only its speed."""
+    try:
+        return read(key.path, schedule_type)
+    except FileNotFoundError:
+        return None
+    except (OSError, LookupError, TypeError, ValueError) as error:
+        warnings.warn(f"ignoring the tuning record {key.path}: {error!r}", stacklevel=2)
+        return None
+
+
+def read(path: Path, schedule_type: type) -> Any:
+    record = json.loads(path.read_bytes())
+    if record["version"] > VERSION:
+        raise ValueError(f"it has format {record['version']}, and this foldry reads {VERSION}")
+    defaults = {field.name: field.default for field in dataclasses.fields(schedule_type)}
+    fields = {name: _frozen(value) for name, value in dict(record["schedule"]).items()}
+    for name, value in fields.items():
+        if type(defaults[name]) in (int, str, tuple) and type(value) is not type(defaults[name]):
+            raise TypeError(f"{name} must be like {defaults[name]!r}, not {value!r}")
+    return schedule_type(**fields)
+
+
+def write(key: Key, schedule: Any, about: dict[str, Any]) -> None:
+    """`about` is for people who read the file."""
+    record = {"version": VERSION, **key._asdict(), "schedule": dataclasses.asdict(schedule)}
+    folder().mkdir(parents=True, exist_ok=True)
+    files.write(key.path, json.dumps(record | about, indent=2).encode(), b"\n")
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

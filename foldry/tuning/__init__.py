@@ -1,0 +1,1 @@
+"""Finds faster schedules than the rules give, by trying them."""
