@@ -13,7 +13,7 @@ from foldry.frontend.guards import Guards
 from foldry.frontend.recording import is_tracing
 from foldry.frontend.trace import trace, trace_hiding_sizes
 from foldry.runtime import arrays
-from foldry.runtime.dispatch import Dispatcher, Memo, Prepared, fixed_leaves
+from foldry.runtime.dispatch import Dispatcher, Memo, Prepared, sort_leaves
 from foldry.runtime.geometry import SHORT
 from foldry.runtime.module import Module
 from foldry.spec import Spec
@@ -23,9 +23,11 @@ from foldry.trees import Branch, Fixed, Outline
 
 
 class _Traced(NamedTuple):
-    graph: Graph | None  # None if the function looks at its sizes
-    fixed: tuple[int, ...]
+    graph: Graph
+    inputs: tuple[int, ...]  # which of the call's leaves the graph takes
+    fixed: tuple[int, ...]  # and which it has the values of
     guards: Guards
+    modules: dict[Target, Module]
 
 
 class Jit(Dispatcher):
@@ -37,7 +39,7 @@ class Jit(Dispatcher):
         super().__init__()
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._target = fn, target
-        self._for_any_size = Memo[_Traced]()
+        self._for_any_size = Memo[_Traced | Guards]()  # Guards alone if it looks at its sizes
         if target is not None:
             resolve(target)
 
@@ -47,13 +49,10 @@ class Jit(Dispatcher):
     def __reduce__(self) -> Any:
         """By name where the decorator has taken the function's, since pickle finds functions so."""
         name: str = getattr(self, "__qualname__", "<locals>")
-        module = sys.modules.get(self.__module__)
-        if (
-            functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module)
-            is self
-        ):
-            return name
-        return type(self), (self._fn, self._target)
+        found: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (type(self), (self._fn, self._target))
 
     def __repr__(self) -> str:
         return f"<foldry.jit of {self._fn!r}>"
@@ -61,10 +60,11 @@ class Jit(Dispatcher):
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """What a call with these arguments fuses, and how it is scheduled."""
         leaves, outline = trees.flatten((args, kwargs), arrays.is_leaf)
-        adopted = list(map(arrays.adopt, leaves))
-        graph = trace(self._fn, *args, **kwargs)
-        module = pipeline.lazy_module(graph, self._target_for(adopted))
-        module._prepare(outline, leaves, adopted)
+        traced = _traced(trace(self._fn, *args, **kwargs), outline, leaves, Guards(self._fn))
+        inputs = (*map(leaves.__getitem__, traced.inputs), *traced.graph.captured)
+        adopted = list(map(arrays.adopt, inputs))
+        module = pipeline.lazy_module(traced.graph, self._target_for(adopted))
+        module.plan(adopted)
         return module.explain()
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -79,39 +79,38 @@ class Jit(Dispatcher):
         return super()._dispatch(args, kwargs)
 
     def _prepare(self, outline: Outline, leaves: list[Any], adopted: list[Any]) -> Prepared:
-        general = list(_with_hidden_sizes(leaves))
-        key = (outline, *(x if isinstance(x, Spec) else type(x) for x in general))
-        traced = self._for_any_size.get(key, leaves)
-        stale = traced is None or (traced.graph and not traced.guards.holds())
-        if stale or not all(map(_fits_a_word, leaves)):
-            traced = self._trace(outline, general, trace_hiding_sizes, traced)
-            self._for_any_size.put(key, leaves, traced.fixed, traced)
-        assert traced is not None
-        if traced.graph is None:
-            traced = self._trace(
-                outline, leaves, lambda fn, args, kwargs: trace(fn, *args, **kwargs), traced
-            )
-        graph, fixed, guards = traced
-        assert graph is not None
+        graph, inputs, fixed, guards, modules = self._trace(outline, leaves, adopted)
         target = self._target_for([*adopted, *map(arrays.adopt, graph.captured)])
-        module = _shared_module(dataclasses.replace(graph, captured=()), target)
-        inputs = [x for number, x in enumerate(leaves) if number not in fixed]
-        return Prepared(
-            module.bind(inputs, graph.captured), fixed, None if guards.trivial else guards.holds
-        )
+        if target not in modules:
+            modules[target] = _shared_module(dataclasses.replace(graph, captured=()), target)
+        call = modules[target].bind([leaves[number] for number in inputs], graph.captured)
+        return Prepared(call, inputs, fixed, None if guards.trivial else guards.holds)
 
-    def _trace(
-        self,
-        outline: Outline,
-        leaves: list[Any],
-        tracer: Callable[..., Graph | None],
-        last: _Traced | None,
-    ) -> _Traced:
-        reusable = last is not None and (last.guards.volatile or last.guards.holds())
-        guards = last.guards if last and reusable else Guards(self._fn, *_fixed_values(outline))
-        graph = tracer(self._fn, *trees.unflatten(outline, iter(leaves)))
-        fixed = graph and fixed_leaves(graph.interface.arguments, outline, leaves)
-        return _Traced(graph, fixed or (), guards)
+    def _trace(self, outline: Outline, leaves: list[Any], adopted: list[Any]) -> _Traced:
+        """The graph for any sizes if there is one, and else that for these."""
+        kinds = list(_with_hidden_sizes(adopted))
+        key = (outline, *kinds)
+        known = self._for_any_size.get(key, leaves)
+        guards = known.guards if isinstance(known, _Traced) else known
+        if guards is None or not guards.holds():
+            if guards is None or not guards.volatile:
+                guards = Guards(self._fn, *_fixed_values(outline))
+            if not isinstance(known, Guards):
+                known = None
+        if known is None:
+            specs = (
+                x if arrays.is_number(x) else Spec(*kind)
+                for x, kind in zip(leaves, kinds, strict=True)
+            )
+            if graph := trace_hiding_sizes(self._fn, *trees.unflatten(outline, specs)):
+                known = _traced(graph, outline, leaves, guards)
+                self._for_any_size.put(key, known, leaves, known.fixed)
+        if isinstance(known, _Traced):
+            return known
+        args, kwargs = trees.unflatten(outline, iter(leaves))
+        traced = _traced(trace(self._fn, *args, **kwargs), outline, leaves, guards)
+        self._for_any_size.put(key, guards, leaves, traced.fixed)
+        return traced
 
     def _target_for(self, adopted: list[Any]) -> Target:
         on_gpu = any(type(x) is arrays.DeviceArray for x in adopted)
@@ -133,21 +132,22 @@ def _shared_module(graph: Graph, target: Target) -> Module:
     return pipeline.lazy_module(graph, target)
 
 
-def _with_hidden_sizes(leaves: list[Any]) -> Iterator[Any]:
-    """Arrays as specs with a name for each long size, so that one trace serves many shapes."""
+def _traced(graph: Graph, outline: Outline, leaves: list[Any], guards: Guards) -> _Traced:
+    sorted_leaves = sort_leaves(graph.interface.arguments, outline, leaves)
+    assert sorted_leaves is not None
+    return _Traced(graph, *sorted_leaves, guards, {})
+
+
+def _with_hidden_sizes(adopted: list[Any]) -> Iterator[Any]:
+    """Arrays as shape and type, with a name for each long size so that one trace serves many."""
     names: dict[int, str] = {}
-    for x in leaves:
-        if not arrays.is_number(x):
-            spec = arrays.spec_of(x)
-            x = Spec(
-                (n if n <= SHORT else names.setdefault(n, f"n{len(names)}") for n in x.shape),
-                spec.dtype,
-            )
-        yield x
-
-
-def _fits_a_word(x: Any) -> bool:
-    return type(x) is not int or x.bit_length() < 64
+    for x in adopted:
+        if arrays.is_number(x):
+            yield arrays.signature(x)
+        else:
+            shape, _, dtype, _ = arrays.layout_of(x)
+            hidden = [n if n <= SHORT else names.setdefault(n, f"n{len(names)}") for n in shape]
+            yield tuple(hidden), dtype
 
 
 def _fixed_values(outline: Outline) -> Iterator[Any]:

@@ -1,8 +1,9 @@
 """Users' arrays, of whichever library, as memory that kernels can read."""
 
+import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ DEVICE_ALIGNMENT = 16  # the widest access that a GPU kernel makes
 
 
 class DeviceArray(NamedTuple):
-    """An array in a GPU's memory."""
+    """An array in a GPU's memory. Native code reads `layout` and `device` by their places."""
 
     address: int
     layout: Layout
@@ -36,24 +37,34 @@ def is_number(x: Any) -> bool:
     return type(x) in (int, float)
 
 
+def fits_a_word(x: Any) -> bool:
+    return type(x) is not int or -(2**63) <= x < 2**63
+
+
 def is_leaf(x: Any) -> bool:
     """Whether an argument is data, and not a part of the call's signature."""
     return type(x) is np.ndarray or is_number(x) or (is_array(x) and not isinstance(x, np.generic))
 
 
 def is_tensor(x: Any) -> bool:
-    return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
+    return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def is_lazy(x: Any) -> bool:
     """Whether it is a Dask array, or wraps one as xarray does."""
-    return "dask.array" in sys.modules and bool(sys.modules["dask"].is_dask_collection(x))
+    return bool(sys.modules.get("dask.array") and sys.modules["dask"].is_dask_collection(x))
 
 
 def _dtype_of(x: Any) -> DType:
-    return (
-        x.dtype if isinstance(x.dtype, np.dtype) else np.dtype(str(x.dtype).removeprefix("torch."))
-    )
+    return x.dtype if isinstance(x.dtype, np.dtype) else _numpy_dtype(x.dtype)
+
+
+@functools.cache
+def _numpy_dtype(foreign: Any) -> DType:
+    try:
+        return np.dtype(str(foreign).removeprefix("torch."))
+    except TypeError:
+        raise unsupported(f"arrays of type {foreign}") from None
 
 
 def spec_of(x: Any) -> Spec:
@@ -61,7 +72,7 @@ def spec_of(x: Any) -> Spec:
 
 
 def adopt(x: Any) -> Any:
-    """A number, a plain ndarray or a DeviceArray. Copies only what no stride or type can describe."""
+    """A number, a plain ndarray or a DeviceArray. Copies only what strides cannot describe."""
     if type(x) is np.ndarray:
         if x.dtype.isnative and (x.flags.aligned or _has_whole_strides(x)):
             return x
@@ -86,6 +97,20 @@ def adopt(x: Any) -> Any:
     return adopt(np.asarray(x))
 
 
+def adopter(x: Any) -> Callable[[Any], Any]:
+    """`adopt`, or a quicker way to the same for things of this one's type."""
+    return _adopt_tensor if is_tensor(x) else adopt
+
+
+def signature(x: Any) -> Hashable:
+    """All that a launch depends on, of something that `adopt` gave."""
+    if type(x) is np.ndarray:
+        return x.shape, x.strides, x.dtype
+    if type(x) is DeviceArray:
+        return x.layout, x.device, type(x.owner)
+    return type(x), fits_a_word(x)
+
+
 def layout_of(x: Any) -> Layout:
     """Of something that `adopt` gave."""
     if type(x) is DeviceArray:
@@ -97,7 +122,7 @@ def layout_of(x: Any) -> Layout:
 def as_tensor(x: Any) -> Any:
     """A NumPy result as a torch tensor over the same memory."""
     torch, array = sys.modules["torch"], np.asarray(x)
-    if array.dtype == BFLOAT16:
+    if array.dtype.type is BFLOAT16.type:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -111,21 +136,35 @@ def _has_whole_strides(x: Any) -> bool:
 
 def _adopt_tensor(x: Any) -> Any:
     torch = sys.modules["torch"]
+    forward = torch.autograd.forward_ad  # asking each tensor would cost more than all the rest
+    if forward._current_level >= 0 and forward.unpack_dual(x).tangent is not None:
+        raise unsupported("tensors that carry a forward-mode gradient", "detach them")
+    on_host = x.is_cpu
+    if on_host and x.dtype is not torch.bfloat16:
+        try:
+            return x.numpy()
+        except (RuntimeError, TypeError):  # quicker than asking first, and what follows says why
+            pass
     if x.requires_grad:
         if torch.is_grad_enabled():
             raise unsupported(
                 "tensors that require a gradient", "detach them, or use torch.no_grad()"
             )
         x = x.detach()
-    if x.layout is not torch.strided or x.is_nested or not (x.is_cpu or x.is_cuda):
+    if x.is_nested:
+        raise unsupported("nested tensors")
+    if x.layout is not torch.strided or not (on_host or x.is_cuda):
         raise unsupported(f"{x.layout} tensors on {x.device}")
     if x.is_conj() or x.is_neg():  # these are flags, and the memory does not show them
         x = x.resolve_conj().resolve_neg()
-    if x.is_cuda:
-        size = x.element_size()
-        strides = tuple([stride * size for stride in x.stride()])
-        return _on_device(x, x.data_ptr(), strides, x.get_device())
-    return x.view(torch.int16).numpy().view(BFLOAT16) if x.dtype is torch.bfloat16 else x.numpy()
+    if not on_host:
+        address = x.data_ptr()
+        layout = _tensor_layout(x.shape, x.stride(), x.dtype, address % DEVICE_ALIGNMENT)
+        return DeviceArray(address, layout, x.get_device(), x)
+    if x.dtype is torch.bfloat16:
+        return x.view(torch.int16).numpy().view(BFLOAT16)
+    spec_of(x)  # refuses the types that NumPy lacks
+    return x.numpy()
 
 
 def _adopt_cupy(x: Any) -> DeviceArray:
@@ -134,12 +173,22 @@ def _adopt_cupy(x: Any) -> DeviceArray:
     unit = dtypes.component(x.dtype).itemsize
     if x.data.ptr % unit or not _has_whole_strides(x):
         raise unsupported("GPU arrays whose elements are not aligned to their size")
-    return _on_device(x, x.data.ptr, x.strides, x.device.id)
+    layout = _device_layout(x.shape, x.strides, x.dtype, x.data.ptr % DEVICE_ALIGNMENT)
+    return DeviceArray(x.data.ptr, layout, x.device.id, x)
 
 
-def _on_device(x: Any, address: int, strides: tuple[int, ...], device: int) -> DeviceArray:
-    layout = Layout(tuple(x.shape), strides, _dtype_of(x), math.gcd(address, DEVICE_ALIGNMENT))
-    return DeviceArray(address, layout, device, x)
+@functools.lru_cache(maxsize=4096)
+def _tensor_layout(shape: Any, steps: tuple[int, ...], foreign: Any, offset: int) -> Layout:
+    dtype = _numpy_dtype(foreign)
+    return _device_layout(tuple(shape), tuple(n * dtype.itemsize for n in steps), dtype, offset)
+
+
+@functools.lru_cache(maxsize=4096)
+def _device_layout(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, offset: int
+) -> Layout:
+    """Cached, because native code knows a layout by its identity."""
+    return Layout(shape, strides, dtype, math.gcd(offset, DEVICE_ALIGNMENT))
 
 
 def is_writable_in_place(x: Any, adopted: Any) -> bool:

@@ -75,12 +75,20 @@ def _value(operand: Operand) -> Any:
     return operand.value if isinstance(operand, Word) else ir.Constant(_WORD, operand)
 
 
+def _signature(arity: int) -> Any:
+    return ir.FunctionType(_WORD, [_WORD] * arity)
+
+
+def _declared(module: Any, name: str, arity: int) -> Any:
+    return module.globals.get(name) or ir.Function(module, _signature(arity), name)
+
+
 class Routine:
     """A C function that takes and returns words."""
 
     def __init__(self, module: Any, name: str, arity: int) -> None:
         self.module = module
-        function = ir.Function(module, ir.FunctionType(_WORD, [_WORD] * arity), name)
+        function = _declared(module, name, arity)
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.args = [Word(self.builder, arg) for arg in function.args]
 
@@ -95,13 +103,10 @@ class Routine:
 
     def call(self, function: str | Word, *args: Operand) -> Word:
         """By name, a routine of this module or of the process; else by address."""
-        signature = ir.FunctionType(_WORD, [_WORD] * len(args))
         if isinstance(function, Word):
-            callee = self.builder.inttoptr(function.value, signature.as_pointer())
+            callee = self.builder.inttoptr(function.value, _signature(len(args)).as_pointer())
         else:
-            callee = self.module.globals.get(function) or ir.Function(
-                self.module, signature, function
-            )
+            callee = _declared(self.module, function, len(args))
         return Word(self.builder, self.builder.call(callee, list(map(_value, args))))
 
     def instruction(self, text: str, *args: Word) -> None:

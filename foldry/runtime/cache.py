@@ -1,4 +1,4 @@
-"""Compiled code on disk. An entry that is missing, damaged or cannot be written is just rebuilt."""
+"""Compiled code on disk. An entry that is missing, damaged or unwritable is just rebuilt."""
 
 import contextlib
 import functools
@@ -50,24 +50,25 @@ def digest(*parts: object) -> str:
 def fetch(name: str, build: Callable[[], bytes]) -> tuple[bytes, bool]:
     """The entry, built now if need be, and whether it was."""
     with contextlib.suppress(OSError):
-        path = _private_folder() / name
-        stored = path.read_bytes()
-        data = stored[_CHECKSUM_BYTES:]
-        if stored[:_CHECKSUM_BYTES] == _checksum(name, data):
-            with contextlib.suppress(OSError):
-                path.touch()  # eviction goes by this time
-            return data, False
+        with open(_private_folder() / name, "rb") as file:
+            _check_private(os.fstat(file.fileno()))
+            checksum, data = file.read(_CHECKSUM_BYTES), file.read()
+            if checksum == _checksum(name, data):
+                with contextlib.suppress(OSError):
+                    os.utime(file.fileno())  # eviction goes by this time
+                return data, False
     data = build()
     with contextlib.suppress(OSError):
-        write_atomically(_private_folder() / name, _checksum(name, data) + data)
+        write_atomically(_private_folder() / name, _checksum(name, data) + data, mode=0o600)
         if name.startswith("0"):  # listing the folder is slow, so one write in 16 does it
             evict(MOST_BYTES)
     return data, True
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-        (staged := Path(staging, "new")).write_bytes(data)
+        (staged := Path(staging, "new")).touch(mode)
+        staged.write_bytes(data)
         staged.replace(path)
 
 
@@ -88,13 +89,16 @@ def _entries() -> list[tuple[Path, os.stat_result]]:
 
 
 def _private_folder() -> Path:
-    """Entries are run as native code, so nobody else may be able to write them."""
     path = folder()
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = path.stat()
-    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
-        raise PermissionError(path)
+    _check_private(path.stat())
     return path
+
+
+def _check_private(status: os.stat_result) -> None:
+    """Entries are run as native code, so nobody else may be able to write them."""
+    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+        raise PermissionError
 
 
 def _checksum(name: str, data: bytes) -> bytes:

@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from foldry.runtime import debug, loader, memory, native, threads
+from foldry.runtime import debug, loader, memory, native, pool, threads
 from foldry.runtime.arrays import DeviceArray
 from foldry.runtime.plan import Launch, Plan
 from foldry.runtime.program import Program
 
-# A thread pays for its hand-over from about 3 microseconds of work, which is this many instructions.
+# A thread pays for its hand-over from about 3 microseconds of work, or this many instructions.
 WEIGHT_PER_THREAD = 20_000
+# Some tenths of a second: a longer job is cut into slices, between which Ctrl-C takes effect.
+WEIGHT_PER_SLICE = 2**30
 
 
 @dataclass(frozen=True)
@@ -40,51 +40,45 @@ class Host:
 
 
 def _launcher(program: Program, plan: Plan, given_outputs: bool) -> Callable[..., Any]:
-    run = _timed(program, plan.launches) if debug.enabled() else _runner(plan.launches)
-    count = len(program.outputs)
-    allocators = [memory.allocator(*layout[:3]) for layout in plan.allocations]
-    if given_outputs:
-        allocators = allocators[count:]
-    if any(x.by_value and x.spec.dtype == np.int64 for x in program.interface.inputs):
-        run = _with_machine_integers(run)
+    allocations = plan.allocations[len(program.outputs) if given_outputs else 0 :]
+    allocators = [memory.allocator(*layout[:3]) for layout in allocations]
+    finish = _finisher(program, given_outputs)
+    if not debug.enabled():
+        return _runner(plan.launches, allocators, finish)
+    runners = [_runner([launch], (), list) for launch in plan.launches]
 
-    if count == 1 and not program.flags and not given_outputs:
-        return _single_result(run, *allocators, scalar=not plan.allocations[0].shape)
+    def timed(*args: Any) -> Any:
+        made = [allocate() for allocate in allocators]
+        for launch, run in zip(plan.launches, runners, strict=True):
+            start = time.perf_counter()
+            run(*args, *made)
+            debug.report(program, launch, time.perf_counter() - start)
+        return finish(made)
 
-    def call(*inputs: Any) -> list[Any]:
-        arrays = [*inputs, *(allocate() for allocate in allocators)]
-        run(*arrays)
-        results = arrays[len(program.interface.inputs) :]
-        for flag, failure in zip(results[count:], program.flags, strict=False):
+    return timed
+
+
+def _finisher(program: Program, given_outputs: bool) -> Callable[[list[Any]], Any]:
+    """From a call's allocations to what it returns."""
+    count = 0 if given_outputs else len(program.outputs)
+    if count == 1 and not program.flags:
+        return native.only_result()
+
+    def finish(made: list[Any]) -> Any:
+        for flag, failure in zip(made[count:], program.flags, strict=False):
             if flag:
                 raise failure.exception()
-        return [x if x.ndim else x[()] for x in results[:count]]
+        results = [x if x.ndim else x[()] for x in made[:count]]
+        return results[0] if count == 1 else results
 
-    return (lambda *inputs: call(*inputs)[0]) if count == 1 else call
+    return finish
 
 
-def _single_result(
-    run: Callable[..., Any],
-    allocate: Callable[[], Any],
-    allocate_workspace: Callable[[], Any] | None = None,
-    *,
-    scalar: bool,
+def _runner(
+    launches: Sequence[Launch],
+    allocators: Sequence[Callable[[], Any]],
+    finish: Callable[[list[Any]], Any],
 ) -> Callable[..., Any]:
-    """The common case, where a list and a loop would double the cost of a small call."""
-
-    def call(*inputs: Any) -> Any:
-        result = allocate()
-        run(*inputs, result, allocate_workspace and allocate_workspace())
-        return result[()] if scalar else result
-
-    return call
-
-
-def _with_machine_integers(run: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: run(*(np.int64(x) if type(x) is int else x for x in args))
-
-
-def _runner(launches: Sequence[Launch]) -> Callable[..., Any]:
     jobs = []
     for launch in launches:
         passes = launch.binary.passes
@@ -92,21 +86,11 @@ def _runner(launches: Sequence[Launch]) -> Callable[..., Any]:
         for each, function, tasks, weight in zip(
             passes, functions, launch.tasks, launch.weights, strict=True
         ):
+            busy = min(tasks, weight // WEIGHT_PER_THREAD, pool.MOST_THREADS)
+            in_a_slice = max(tasks // (weight // WEIGHT_PER_SLICE + 1), 1)
             words = [launch.words[name] for name in each.words]
-            jobs.append(native.Job(function, tasks, min(tasks, weight // WEIGHT_PER_THREAD), words))
+            jobs.append(native.Job(function, tasks, busy, in_a_slice, words))
     long = sum(sum(launch.weights) for launch in launches) >= 2 * WEIGHT_PER_THREAD
     if long:
         threads.get_num_threads()  # settles the default
-    return native.runner(jobs, release_gil=long)
-
-
-def _timed(program: Program, launches: Sequence[Launch]) -> Callable[..., None]:
-    runners = [_runner([launch]) for launch in launches]
-
-    def run(*args: Any) -> None:
-        for launch, runner in zip(launches, runners, strict=True):
-            start = time.perf_counter()
-            runner(*args)
-            debug.report(program, launch, time.perf_counter() - start)
-
-    return run
+    return native.runner(jobs, long, allocators, finish)

@@ -1,27 +1,30 @@
-"""From a call's arguments to its prepared launch, in one native comparison when the call repeats."""
+"""From a call's arguments to its prepared launch, with no Python code run when the call repeats."""
 
+import operator
+import types
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from foldry import trees
-from foldry.runtime import arrays, native
-from foldry.runtime.arrays import DeviceArray
+from foldry.runtime import arrays, native, signatures
+from foldry.runtime.signatures import Context, Entry, Family
 from foldry.trees import Branch, Fixed, Outline
 
 T = TypeVar("T")
 
 MOST_SIGNATURES = 512  # remembered by each function; an older one is planned again, not compiled
-_RECENT = 4
-_KEYWORDS = object()
-_UNCHANGING = (type(None), bool, int, float, str, type, np.dtype, np.generic)
+
+_adopters: dict[type, Callable[[Any], Any] | None] = {}
+_dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
 
 class Prepared(NamedTuple):
-    call: Callable[..., Any]  # takes the leaves that are not fixed, adopted
+    call: Callable[..., Any]
+    inputs: tuple[int, ...]  # the leaves that it takes, adopted
     fixed: tuple[int, ...]  # the numbers among the leaves whose values it was made for
     holds: Callable[[], bool] | None = None  # whether it is still right
 
@@ -30,17 +33,19 @@ class Memo(Generic[T]):
     """A bounded table whose entries may also depend on the values of some of a call's leaves."""
 
     def __init__(self) -> None:
-        self._entries: dict[Hashable, Any] = {}
+        self._entries: dict[Hashable, tuple[tuple[int, ...], T]] = {}
 
-    def get(self, key: Hashable, leaves: Sequence[Any]) -> T | None:
+    def get(self, key: Hashable, leaves: Sequence[Any] = ()) -> T | None:
         entry = self._entries.get(key)
         if entry is not None and entry[0]:
             entry = self._entries.get((key, _values(leaves, entry[0])))
         return None if entry is None else entry[1]
 
-    def put(self, key: Hashable, leaves: Sequence[Any], fixed: tuple[int, ...], value: T) -> None:
+    def put(
+        self, key: Hashable, value: T, leaves: Sequence[Any] = (), fixed: tuple[int, ...] = ()
+    ) -> None:
         if len(self._entries) >= MOST_SIGNATURES:
-            self._entries = dict(list(self._entries.items())[MOST_SIGNATURES // 2 :])
+            self._entries = dict(list(self._entries.copy().items())[MOST_SIGNATURES // 2 :])
         self._entries[key] = fixed, value
         if fixed:
             self._entries[key, _values(leaves, fixed)] = (), value
@@ -50,28 +55,37 @@ def _values(leaves: Sequence[Any], fixed: Sequence[int]) -> str:
     return repr([(number, leaves[number]) for number in fixed])  # tells 0.0 from -0.0; NaN is NaN
 
 
+def sort_leaves(
+    expected: Outline, given: Outline, leaves: Sequence[Any]
+) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """Which leaves `expected` takes, in its order, and which it has as fixed values.
+
+    None if the two outlines differ in more than the order of their dicts.
+    """
+    inputs: list[int] = []
+    fixed: list[int] = []
+
+    def agree(a: Outline, b: Any) -> bool:
+        if isinstance(b, int):
+            (inputs if a is None else fixed).append(b)
+            return a is None or a == Fixed(leaves[b])
+        if not isinstance(a, Branch) or not isinstance(b, Branch):
+            return bool(a == b)
+        if set(a.keys) != set(b.keys) or len(a.children) != len(b.children):
+            return False
+        named = dict(zip(b.keys, b.children, strict=False))
+        return all(map(agree, a.children, map(named.get, a.keys) if named else b.children))
+
+    numbered = trees.with_leaves(given, iter(range(len(leaves))))
+    return (tuple(inputs), tuple(fixed)) if agree(expected, numbered) else None
+
+
 def fixed_leaves(
     expected: Outline, given: Outline, leaves: Sequence[Any]
 ) -> tuple[int, ...] | None:
-    """Which of the leaves `expected` has as fixed values; None if the two do not agree."""
-    fixed: list[int] = []
-    numbers = iter(range(len(leaves)))
-
-    def agree(a: Outline, b: Outline) -> bool:
-        if b is None:
-            number = next(numbers)
-            if isinstance(a, Fixed):
-                fixed.append(number)
-                return repr(a.value) == repr(leaves[number])
-        if isinstance(a, Branch) and isinstance(b, Branch):
-            alike = a.keys == b.keys and len(a.children) == len(b.children)
-            return alike and all(map(agree, a.children, b.children))
-        return a == b
-
-    return tuple(fixed) if agree(expected, given) else None
-
-
-_dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
+    """The second half of `sort_leaves`, for a call whose dicts are in the order traced."""
+    sorted_leaves = sort_leaves(expected, given, leaves)
+    return None if sorted_leaves is None else sorted_leaves[1]
 
 
 def forget_launches() -> None:
@@ -81,75 +95,88 @@ def forget_launches() -> None:
 
 
 class Dispatcher(ABC):
-    def __init__(self) -> None:
-        Dispatcher._forget(self)
-        _dispatchers.add(self)
+    """A callable that prepares a launch for each kind of arguments, and remembers it."""
 
-    def _forget(self) -> None:
-        self._recent: tuple[tuple[Callable[..., bool], Any, Callable[..., Any]], ...] = ()
+    def __init__(self) -> None:
         self._prepared = Memo[Prepared]()
+        self._shortcuts: _Shortcuts | None = None
+        _dispatchers.add(self)
 
     @abstractmethod
     def _prepare(self, outline: Outline, leaves: list[Any], adopted: list[Any]) -> Prepared:
         """For arguments of a kind that has not been seen, or whose launch no longer holds."""
 
-    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Every call that is not just like a recent one."""
-        leaves, outline = trees.flatten((args, kwargs), arrays.is_leaf)
-        adopted = list(map(arrays.adopt, leaves))
-        key = (outline, *map(type, leaves), *map(_signature, adopted))
-        try:
-            prepared = self._prepared.get(key, leaves)
-        except TypeError as error:
-            raise TypeError(
-                f"an argument that is not an array or a number must be hashable: {error}"
-            ) from None
-        if prepared is None or (prepared.holds and not prepared.holds()):
-            prepared = self._prepare(outline, leaves, adopted)
-            self._prepared.put(key, leaves, prepared.fixed, prepared)
-        elif all(a is b for a, b in zip(leaves, adopted, strict=True)):
-            self._remember(prepared, _flat(args, kwargs))
-        if prepared.fixed:
-            adopted = [x for number, x in enumerate(adopted) if number not in prepared.fixed]
-        return prepared.call(*adopted)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        flat = (*args, _KEYWORDS, *kwargs, *kwargs.values()) if kwargs else args  # _flat, inlined
-        for matches, holds, call in self._recent:
-            if matches(*flat) and (holds is None or holds()):
-                return call(*flat)
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Once a call has repeated, a native function hides this and comes here only on a miss."""
         return self._dispatch(args, kwargs)
 
-    def _remember(self, prepared: Prepared, flat: tuple[Any, ...]) -> None:
-        """Have the next such call recognised natively, if no argument can change under its identity."""
-        inputs, leaf = [], 0
-        for place, x in enumerate(flat):
-            if arrays.is_leaf(x):
-                inputs += [] if leaf in prepared.fixed else [place]
-                leaf += 1
-            elif type(x) is tuple and all(type(item) is int for item in x):
-                if not set(range(leaf, leaf := leaf + len(x))) <= set(prepared.fixed):
-                    return
-            elif x is not _KEYWORDS and not isinstance(x, _UNCHANGING):
-                return
-        if any(type(flat[place]) is int for place in inputs):
-            return  # its size decides whether it fits in a word
-        call = launch = prepared.call
-        if inputs == [0] != list(range(len(flat))):
-            call = lambda first, *_: launch(first)  # noqa: E731
-        elif len(inputs) != len(flat):
-            call = lambda *flat: launch(*[flat[place] for place in inputs])  # noqa: E731
-        matches = native.matcher(flat, [place in inputs for place in range(len(flat))])
-        self._recent = ((matches, prepared.holds, call), *self._recent[: _RECENT - 1])
+    if TYPE_CHECKING:
+        __call__ = _call
+    else:  # a method would be a Python frame, which is a third of the cost of a small call
+        __call__ = property(operator.attrgetter("_call"))
+
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Subclasses extend this to turn arguments that only they understand into others."""
+        return (self._shortcuts.retry if self._shortcuts else self._resolve)(*args, **kwargs)
+
+    def _resolve(self, /, *args: Any, **kwargs: Any) -> Any:
+        leaves, outline = trees.flatten((args, kwargs), arrays.is_leaf)
+        adopted = list(map(arrays.adopt, leaves))
+        key = (outline, *map(type, leaves), *map(arrays.signature, adopted))
+        prepared = self._prepared.get(key, leaves)
+        if prepared is None or (prepared.holds and not prepared.holds()):
+            prepared = self._prepare(outline, leaves, adopted)
+            self._prepared.put(key, prepared, leaves, prepared.fixed)
+        elif all(x is y or type(x) is not np.ndarray for x, y in zip(leaves, adopted, strict=True)):
+            if (shortcuts := self._shortcuts) is None:
+                shortcuts = self._shortcuts = _Shortcuts(self)
+                vars(self)["_call"] = shortcuts.call
+            shortcuts.add(args, kwargs, leaves, prepared, keep=key)
+        return prepared.call(*map(adopted.__getitem__, prepared.inputs))
+
+    def _forget(self) -> None:
+        self._prepared = Memo[Prepared]()
+        if self._shortcuts is not None:
+            self._shortcuts.clear()
 
 
-def _flat(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    return (*args, _KEYWORDS, *kwargs, *kwargs.values()) if kwargs else args
+class _Shortcuts:
+    """The table in which native code finds the calls that have repeated."""
 
+    def __init__(self, owner: Dispatcher) -> None:
+        self._families: dict[bytes, Family] = {}
+        self._count = 0
+        context = Context(self._families, _adopters, types.MethodType(Dispatcher._call, owner))
+        self.call = native.builtin(signatures.CALL, context)
+        self.retry = native.builtin(signatures.CALL, context._replace(otherwise=owner._resolve))
+        self._spell = native.builtin(signatures.SPELL, context)
 
-def _signature(x: Any) -> Hashable:
-    if type(x) is np.ndarray:
-        return x.shape, x.strides, x.dtype
-    if type(x) is DeviceArray:
-        return x.layout, x.device
-    return type(x) is int and x.bit_length() < 64
+    def add(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        leaves: list[Any],
+        prepared: Prepared,
+        keep: object,
+    ) -> None:
+        for x in leaves:
+            if isinstance(x, tuple | list | dict):
+                return  # an array-like that would be spelt as a container
+            _adopters[type(x)] = None if arrays.is_number(x) else arrays.adopter(x)
+        bits = b"".join(np.asarray(leaves[number]).tobytes() for number in prepared.fixed)
+        spelling = self._spell(*args, **kwargs)
+        if spelling is None or len(bits) != 8 * len(prepared.fixed):
+            return
+        if self._count >= MOST_SIGNATURES:
+            self.clear()
+        self._count += 1
+        fixed = native.pack(prepared.fixed)
+        family = self._families.get(spelling)
+        if family is None or family.fixed != fixed:
+            family = self._families[spelling] = Family(fixed, {})
+        inputs = native.pack(prepared.inputs)
+        family.entries[bits] = Entry(prepared.call, inputs, prepared.holds, keep)
+
+    def clear(self) -> None:
+        self._families.clear()
+        self._count = 0

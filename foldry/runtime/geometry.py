@@ -1,4 +1,4 @@
-"""The one loop form: a kernel's loops for actual arrays, with unit axes dropped, sorted and merged."""
+"""The one loop form: a kernel's loops for actual arrays, without unit axes, sorted, merged."""
 
 import functools
 import math
@@ -31,11 +31,11 @@ class Geometry:
         return [number for number, loop in enumerate(self.loops) if loop.role == role]
 
     def count(self, role: int) -> int:
-        return math.prod(loop.extent for loop in self.loops if loop.role == role)
+        return math.prod([extent for each, extent, _ in self.loops if each == role])
 
     def footprint(self, operand: int) -> int:
         """How many of the operand's elements the kernel visits."""
-        return math.prod(loop.extent for loop in self.loops if loop.strides[operand])
+        return math.prod([extent for _, extent, strides in self.loops if strides[operand]])
 
     @functools.cached_property
     def roles(self) -> list[int]:

@@ -17,12 +17,15 @@ os.register_at_fork(
 
 @functools.cache
 def host_features() -> frozenset[str]:
-    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    with _lock:
+        return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 
+@functools.cache
 def host_triple() -> str:
-    triple: str = llvm.get_process_triple()
-    return triple
+    with _lock:
+        triple: str = llvm.get_process_triple()
+        return triple
 
 
 def assemble(text: str) -> bytes:
@@ -48,7 +51,7 @@ def _machine() -> llvm.TargetMachine:
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
     return llvm.Target.from_triple(host_triple()).create_target_machine(
-        opt=0, reloc="pic", codemodel="small"
+        opt=1, reloc="pic", codemodel="small"
     )
 
 

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import math
 import mmap
 import weakref
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foldry.dtypes import DType
+from foldry.runtime import native
 
 REUSED_FROM = 2**21  # also the size of a huge page
 MOST_IDLE_BYTES = 2**29
@@ -27,9 +27,7 @@ def allocator(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) ->
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes >= REUSED_FROM:
         return lambda: np.ndarray(shape, dtype, _lease(nbytes), 0, strides)
-    if list(strides) == sorted(strides, reverse=True) or not nbytes:
-        return functools.partial(np.empty, shape, dtype)
-    return functools.partial(np.ndarray, shape, dtype, None, 0, strides)
+    return native.allocator(shape, strides, dtype)
 
 
 def _lease(nbytes: int) -> NDArray[np.uint8]:

@@ -1,7 +1,9 @@
 """A compiled graph, ready to call."""
 
+import inspect
+import operator
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,10 +11,10 @@ import numpy as np
 from foldry import trees
 from foldry.runtime import arrays
 from foldry.runtime.arrays import DeviceArray
-from foldry.runtime.dispatch import Dispatcher, Memo, Prepared, fixed_leaves
-from foldry.runtime.plan import Layout, Plan, Variants, make_plan
-from foldry.runtime.program import Program
-from foldry.trees import Outline
+from foldry.runtime.dispatch import Dispatcher, Memo, Prepared, sort_leaves
+from foldry.runtime.plan import Plan, Variants, make_plan
+from foldry.runtime.program import Input, Program
+from foldry.trees import Branch, Outline
 
 
 class CompiledKernel(Variants, Protocol):
@@ -55,6 +57,7 @@ class Module(Dispatcher):
         super().__init__()
         self.program, self.kernels, self.device = program, tuple(kernels), device
         self.captured = tuple(captured)
+        self.__signature__ = _SIGNATURE
         self._launchers = Memo[Callable[..., Any]]()
 
     @property
@@ -77,114 +80,184 @@ class Module(Dispatcher):
 
         saving.save(self, path)
 
-    def _forget(self) -> None:
-        super()._forget()
-        self._launchers = Memo[Callable[..., Any]]()
-
     def __repr__(self) -> str:
         return f"<foldry.Module {self.program.interface.name} for {self.target}>"
 
+    def __reduce__(self) -> Any:
+        return type(self), (self.program, self.kernels, self.device, self.captured)
+
+    def plan(self, examples: Sequence[Any]) -> Plan:
+        """For adopted inputs, followed by the outputs if the caller gives those."""
+        layouts, count = list(map(arrays.layout_of, examples)), len(self.program.interface.inputs)
+        return make_plan(self.program, self.kernels, layouts[:count], layouts[count:])
+
     def bind(self, inputs: Sequence[Any], captured: Sequence[Any]) -> Callable[..., Any]:
-        """A function from adopted arrays like the user's `inputs` to the traced function's result."""
-        launch = self._launcher([arrays.adopt(x) for x in (*inputs, *captured)])
-        if captured:
-            bare = launch
-            launch = lambda *inputs: bare(*inputs, *map(arrays.adopt, captured))  # noqa: E731
-        outline = self.program.interface.results
+        """A function from adopted arrays like `inputs` to the traced function's result."""
+        launch = self._with_captured(list(map(arrays.adopt, inputs)), captured)
+        outline, as_tensor = self.program.interface.results, arrays.as_tensor
         as_tensors = any(arrays.is_tensor(x) and x.is_cpu for x in inputs)
         if outline is None:
-            return (lambda *inputs: arrays.as_tensor(launch(*inputs))) if as_tensors else launch
+            return (lambda *inputs: as_tensor(launch(*inputs))) if as_tensors else launch
         single = len(self.program.outputs) == 1
 
         def call(*inputs: Any) -> Any:
             results = [launch(*inputs)] if single else launch(*inputs)
             return trees.unflatten(
-                outline, map(arrays.as_tensor, results) if as_tensors else iter(results)
+                outline, map(as_tensor, results) if as_tensors else iter(results)
             )
 
         return call
 
+    def _with_captured(self, examples: list[Any], captured: Sequence[Any]) -> Callable[..., Any]:
+        first = list(map(arrays.adopt, captured))
+        launch = self._launcher(examples + first)
+        expected = list(map(arrays.signature, first))
+
+        def call(*inputs: Any) -> Any:
+            now = list(map(arrays.adopt, captured))
+            if list(map(arrays.signature, now)) == expected:
+                return launch(*inputs, *now)
+            return self._launcher([*inputs, *now])(*inputs, *now)  # one was reshaped in place
+
+        return call if captured else launch
+
     def _launcher(self, examples: list[Any]) -> Callable[..., Any]:
-        layouts = list(map(arrays.layout_of, examples))
-        places = [
-            (type(x), type(x.owner), x.device) if type(x) is DeviceArray else type(x)
-            for x in examples
-        ]
-        key: Hashable = (*layouts, *places)
-        launch = self._launchers.get(key, ())
-        if launch is None:
-            count = len(self.program.interface.inputs)
-            plan = make_plan(self.program, self.kernels, layouts[:count], layouts[count:])
-            launch = self.device.launcher(self.program, plan, examples)
-            self._launchers.put(key, (), (), launch)
+        key = tuple(map(arrays.signature, examples))
+        if (launch := self._launchers.get(key)) is None:
+            launch = self.device.launcher(self.program, self.plan(examples), examples)
+            self._launchers.put(key, launch)
         return launch
 
-    def _inputs_among(
-        self, outline: Outline, leaves: list[Any]
-    ) -> tuple[list[Any], tuple[int, ...]]:
-        interface = self.program.interface
-        fixed = fixed_leaves(interface.arguments, outline, leaves)
-        if fixed is None:
-            args, kwargs = trees.unflatten(
-                interface.arguments, (_Name(x.name) for x in interface.inputs)
+    def _forget(self) -> None:
+        super()._forget()
+        self._launchers = Memo[Callable[..., Any]]()
+
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._has_out(kwargs):
+            return super()._dispatch(args, kwargs)
+        out = kwargs["out"]
+        given, _ = trees.flatten(out, arrays.is_leaf)
+        if any(map(arrays.is_number, given)):
+            raise TypeError("out must hold arrays, not numbers")
+        if out is not None and len(given) != (count := len(self.program.outputs)):
+            raise TypeError(f"out must hold {count} array{'s' * (count != 1)}, not {len(given)}")
+        outputs = list(map(arrays.adopt, given))
+        if all(type(x) is np.ndarray for x in given) and all(map(operator.is_, given, outputs)):
+            return super()._dispatch(args, kwargs)
+        others = {name: x for name, x in kwargs.items() if name != "out"}
+        leaves, outline = trees.flatten((args, others), arrays.is_leaf)
+        inputs = self._checked([leaves[number] for number in self._sort(outline, leaves)[0]])
+        self._write(list(map(arrays.adopt, inputs)), given, outputs)
+        return out
+
+    def _has_out(self, names: Container[str]) -> bool:
+        return "out" in names and "out" not in _keywords(self.program.interface.arguments).keys
+
+    def _write(self, inputs: Sequence[Any], given: Sequence[Any], outputs: Sequence[Any]) -> None:
+        inputs = [*inputs, *map(arrays.adopt, self.captured)]
+        if not self.program.flags and _can_write_directly(given, outputs, inputs):
+            self._launcher([*inputs, *outputs])(*inputs, *outputs)
+        else:
+            results = self._launcher(inputs)(*inputs)
+            arrays.copy_into(given, [results] if len(given) == 1 else results, casting="equiv")
+
+    def _prepare(self, outline: Outline, leaves: list[Any], adopted: list[Any]) -> Prepared:
+        numbers, fixed = self._sort(outline, leaves)
+        specs = self.program.interface.inputs
+        count = len(specs) - len(self.captured)
+        given = [leaves[number] for number in numbers[:count]]
+        inputs = self._checked(given)
+        if len(numbers) > count:
+            keywords = _keywords(outline)
+            out = keywords.children[keywords.keys.index("out")]
+
+            def write(*both: Any) -> Any:
+                outputs = both[count:]
+                self._write(list(map(_converted, both[:count], specs)), outputs, outputs)
+                return trees.unflatten(out, iter(outputs))
+
+            return Prepared(write, numbers, fixed)
+        call = self.bind(inputs, self.captured)
+        if all(map(operator.is_, given, inputs)):
+            return Prepared(call, numbers, fixed)
+        return Prepared(lambda *given: call(*map(_converted, given, specs)), numbers, fixed)
+
+    def _sort(self, outline: Outline, leaves: list[Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """As `sort_leaves`, with the arrays of `out` after the inputs."""
+        interface, given = self.program.interface, _keywords(outline)
+        expected = interface.arguments
+        if self._has_out(given.keys):
+            assert isinstance(expected, Branch)
+            _, names, values = _keywords(expected)
+            keywords = Branch(
+                dict, (*names, "out"), (*values, given.children[given.keys.index("out")])
             )
+            expected = expected._replace(children=(expected.children[0], keywords))
+        if (sorted_leaves := sort_leaves(expected, outline, leaves)) is None:
+            labels = (_Name(x.name) for x in interface.inputs)
+            args, kwargs = trees.unflatten(interface.arguments, labels)
             shown = ", ".join([*map(repr, args), *(f"{key}={x!r}" for key, x in kwargs.items())])
             raise TypeError(
                 f"this module must be called as it was traced: {interface.name}({shown})"
             )
-        inputs = [x for number, x in enumerate(leaves) if number not in fixed]
-        for x, (name, _, by_value) in zip(inputs, interface.inputs, strict=False):
+        return sorted_leaves
+
+    def _checked(self, inputs: list[Any]) -> list[Any]:
+        for x, (name, _, by_value) in zip(inputs, self.program.interface.inputs, strict=False):
             if by_value != arrays.is_number(x):
-                raise TypeError(
-                    f"{name} must be {'a number' if by_value else 'an array'}, not {type(x).__name__}"
-                )
-        return inputs, fixed
+                wanted = "a number" if by_value else "an array"
+                raise TypeError(f"{name} must be {wanted}, not {type(x).__name__}")
+        return list(map(_converted, inputs, self.program.interface.inputs))
 
-    def _prepare(self, outline: Outline, leaves: list[Any], adopted: list[Any]) -> Prepared:
-        inputs, fixed = self._inputs_among(outline, leaves)
-        return Prepared(self.bind(inputs, self.captured), fixed)
 
-    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (out := kwargs.pop("out", None)) is None:
-            return super()._dispatch(args, kwargs)
-        leaves, outline = trees.flatten((args, kwargs), arrays.is_leaf)
-        inputs = [
-            arrays.adopt(x) for x in (*self._inputs_among(outline, leaves)[0], *self.captured)
-        ]
-        given, _ = trees.flatten(out, arrays.is_array)
-        if len(given) != len(self.program.outputs):
-            raise TypeError(f"out must hold {len(self.program.outputs)} arrays, not {len(given)}")
-        outputs = list(map(arrays.adopt, given))
-        if not self.program.flags and _can_write_directly(given, outputs, inputs):
-            self._launcher(inputs + outputs)(*inputs, *outputs)
-        else:
-            results, _ = trees.flatten(super()._dispatch(args, kwargs), arrays.is_array)
-            arrays.copy_into(given, results, casting="equiv")
-        return out
+_SIGNATURE = inspect.signature(lambda *args, out=None, **kwargs: None)
 
 
 class _Name(str):
     __repr__ = str.__str__
 
 
+def _keywords(arguments: Outline) -> Branch:
+    assert isinstance(arguments, Branch) and isinstance(arguments.children[1], Branch)
+    return arguments.children[1]
+
+
+def _converted(x: Any, expected: Input) -> Any:
+    """A Python number takes the type that was traced, as it would beside an array of that type."""
+    if type(x) not in (int, float):
+        return x
+    dtype = expected.spec.dtype
+    if dtype == type(x) and arrays.fits_a_word(x):
+        return x
+    return dtype.type(x) if np.result_type(x, dtype) == dtype else x
+
+
 def _can_write_directly(
     given: Sequence[Any], outputs: Sequence[Any], inputs: Sequence[Any]
 ) -> bool:
     """Kernels read and write some elements twice, so an output may overlap nothing."""
-    spans = list(map(_span, [*outputs, *(x for x in inputs if not arrays.is_number(x))]))
-    return all(
-        arrays.is_writable_in_place(original, output)
-        and not any(
-            low < spans[number][1] and spans[number][0] < high for low, high in spans[number + 1 :]
-        )
-        for number, (original, output) in enumerate(zip(given, outputs, strict=True))
-    )
+    others = list(inputs)
+    for original, output in zip(given, outputs, strict=True):
+        if not arrays.is_writable_in_place(original, output):
+            return False
+        for other in others:
+            if _may_overlap(output, other):
+                return False
+        others.append(output)
+    return True
 
 
-def _span(x: Any) -> tuple[int, int]:
-    if type(x) is np.ndarray:
-        return np.lib.array_utils.byte_bounds(x)
-    layout: Layout = x.layout
-    moves = [(size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True)]
+def _may_overlap(a: Any, b: Any) -> bool:
+    if type(a) is not type(b):
+        return False
+    if type(a) is np.ndarray:
+        return np.may_share_memory(a, b)
+    (a_low, a_high), (b_low, b_high) = _span(a), _span(b)
+    return a_low < b_high and b_low < a_high
+
+
+def _span(x: DeviceArray) -> tuple[int, int]:
+    shape, strides, dtype, _ = x.layout
+    moves = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
     low, high = (sum(extreme(move, 0) for move in moves) for extreme in (min, max))
-    return x.address + low, x.address + high + layout.dtype.itemsize
+    return x.address + low, x.address + high + dtype.itemsize

@@ -173,9 +173,9 @@ class _Planner:
         """The offset of the first element and the stride along each counter, in elements."""
         units = [1]
         if access.buffer is not None:
-            units = [
-                stride // access.dtype.itemsize for stride in self.layouts[access.buffer].strides
-            ]
+            shape, steps, _, _ = self.layouts[access.buffer]
+            # An empty array may have strides of 0, which would let its loads leave the empty loop.
+            units = [step // access.dtype.itemsize or int(0 in shape) for step in steps]
         offset, strides = 0, [0] * (len(step.axes) + step.gathered)
         for index, unit in zip(access.indices, units, strict=True):
             offset += self._size(index.offset) * unit

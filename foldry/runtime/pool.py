@@ -1,4 +1,4 @@
-"""The thread pool, as native routines. TVM's pins its caller, spins for 120 ms and hangs after fork.
+"""The thread pool, in native code. TVM's pins its caller, spins for 120 ms and hangs after fork.
 
 Each thread starts on its own share of the tasks, for the sake of its caches, and then takes what is
 left of the others'. So the caller never waits for a worker that is asleep, busy or missing: only
@@ -23,10 +23,9 @@ _LINE = 16
 LIMIT, _OWNED, _WORKERS = range(3)
 _EPOCH, _KERNEL, _WORDS, _THREADS, _GRAIN, _FLOAT_MODE = range(_LINE, _LINE + 6)
 _GATE = 2 * _LINE  # 1 while the job is open, plus 2 for each worker inside it
-_SLEEPERS = 3 * _LINE
-_SEMAPHORE = 4 * _LINE
-_SHARES = 5 * _LINE  # for each thread, the next task of its share and the end of it
-STATE_WORDS = _SHARES + MOST_THREADS * _LINE
+_SHARES = 3 * _LINE  # for each thread, the next task of its share and the end of it
+_BEDS = _SHARES + MOST_THREADS * _LINE  # for each worker, whether it sleeps, and its semaphore
+STATE_WORDS = _BEDS + MOST_THREADS * _LINE
 
 
 def define(module: Any) -> None:
@@ -38,6 +37,10 @@ def define(module: Any) -> None:
 def _on_x86(routine: Routine, text: str, *args: Word) -> None:
     if routine.module.triple.startswith("x86_64"):
         routine.instruction(text, *args)
+
+
+def _bed(pool: Word, worker: Word) -> Word:
+    return pool.address(worker * _LINE + _BEDS)
 
 
 def _work(module: Any) -> None:
@@ -70,15 +73,21 @@ def _spin(f: Routine, done: Callable[[], Word]) -> None:
 
 
 def _await_job(module: Any) -> None:
-    f = Routine(module, "foldry_await_job", 1)
-    (seen,), pool = f.args, f.address_of(STATE)
+    """Jobs that want fewer threads neither wake a worker nor keep it awake."""
+    f = Routine(module, "foldry_await_job", 2)
+    (me, seen), pool = f.args, f.address_of(STATE)
+
+    def wanted() -> Word:
+        return pool[_EPOCH].differs(seen) & (me < pool[_THREADS])
+
     deadline = f.call("foldry_now") + SPIN_NANOSECONDS
     with f.loop() as leave_if:
-        _spin(f, lambda: pool[_EPOCH].differs(seen))
+        _spin(f, wanted)
         leave_if(f.call("foldry_now") > deadline)
-    pool.atomic("add", _SLEEPERS, 1)
-    with f.when(pool[_EPOCH].equals(seen)):
-        f.call("sem_wait", pool.address(_SEMAPHORE))
+    bed = _bed(pool, me)
+    bed.atomic("xchg", 0, 1)
+    with f.when(wanted().equals(0)):
+        f.call("sem_wait", bed.address(1))
     f.give()
 
 
@@ -88,12 +97,10 @@ def _worker(module: Any) -> None:
     with f.loop():
         seen = pool[_EPOCH]
         with f.when(pool.atomic("add", _GATE, 2) & 1), f.when(me < pool[_THREADS]):
-            _on_x86(
-                f, "ldmxcsr ($0)", pool.address(_FLOAT_MODE)
-            )  # round and flush as the caller does
+            _on_x86(f, "ldmxcsr ($0)", pool.address(_FLOAT_MODE))  # round as the caller does
             f.call("foldry_work", me)
         pool.atomic("add", _GATE, -2)
-        f.call("foldry_await_job", seen)
+        f.call("foldry_await_job", me, seen)
     f.give()
 
 
@@ -102,25 +109,25 @@ def _spawn(module: Any) -> None:
     f = Routine(module, "foldry_spawn", 1)
     (threads,), pool = f.args, f.address_of(STATE)
     blocked, before, handle = f.stack(16), f.stack(16), f.stack(1)
-    with f.when(pool[_WORKERS].equals(0)):
-        f.call("sem_init", pool.address(_SEMAPHORE), 0, 0)
     f.call("sigfillset", blocked)
     f.call("pthread_sigmask", signal.SIG_SETMASK, blocked, before)
     with f.count(threads - 1 - pool[_WORKERS]):
         pool[_WORKERS] = number = pool[_WORKERS] + 1
+        f.call("sem_init", _bed(pool, number).address(1), 0, 0)
         f.call("pthread_create", handle, 0, f.address_of("foldry_worker"), number)
     f.call("pthread_sigmask", signal.SIG_SETMASK, before, 0)
     f.give()
 
 
 def _run(module: Any) -> None:
-    f = Routine(module, RUN, 4)
-    (kernel, words, tasks, wanted), pool = f.args, f.address_of(STATE)
-    threads = wanted.at_most(pool[LIMIT])
+    f = Routine(module, RUN, 5)
+    (kernel, words, first, end, wanted), pool = f.args, f.address_of(STATE)
+    tasks = end - first
+    threads = wanted.at_most(pool[LIMIT]).at_most(tasks)
 
     def alone_if(condition: Word) -> None:
         with f.when(condition):
-            f.call(kernel, words, 0, tasks)
+            f.call(kernel, words, first, end)
             f.give()
 
     alone_if(threads < 2)
@@ -129,14 +136,16 @@ def _run(module: Any) -> None:
         f.call("foldry_spawn", threads)
     with f.count(threads) as thread:
         share = pool.address(thread * _LINE + _SHARES)
-        share[0], share[1] = tasks * thread // threads, tasks * (thread + 1) // threads
+        share[0], share[1] = (first + tasks * (thread + n) // threads for n in (0, 1))
     pool[_KERNEL], pool[_WORDS], pool[_THREADS] = kernel, words, threads
     pool[_GRAIN] = (tasks - 1) // (threads * CLAIMS_PER_THREAD) + 1
     _on_x86(f, "stmxcsr ($0)", pool.address(_FLOAT_MODE))
     pool.atomic("or", _GATE, 1)
     pool.atomic("add", _EPOCH, 1)
-    with f.when(pool[_SLEEPERS]), f.count(pool.atomic("xchg", _SLEEPERS, 0)):
-        f.call("sem_post", pool.address(_SEMAPHORE))
+    with f.count(threads - 1) as worker:
+        bed = _bed(pool, worker + 1)
+        with f.when(bed[0]), f.when(bed.atomic("xchg", 0, 0)):
+            f.call("sem_post", bed.address(1))
     f.call("foldry_work", 0)
     pool.atomic("and", _GATE, ~1)
     f.call("foldry_await_workers")
