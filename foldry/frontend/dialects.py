@@ -51,7 +51,7 @@ ATEN = Dialect(
     correction=1,
 )
 ONNX = Dialect("onnx", keepdims=True, extreme_of_nothing=True, scalar_has_axis=False, arg_axis=0)
-PADDLE = Dialect("paddle", correction=1)
+PADDLE = Dialect("paddle")
 ACLNN = Dialect("aclnn", highest_rank=8, empty_sum_may_be_complex=False)
 
 _BY_NAME = {dialect.name: dialect for dialect in (ATEN, ONNX, PADDLE, ACLNN)}
@@ -109,7 +109,7 @@ def _element_type(dtype: Any) -> DType:
 def _as_tuple(axes: Any) -> tuple[int, ...] | None:
     if axes is None:
         return None
-    is_list = isinstance(axes, Iterable) and not isinstance(axes, Tracer) and np.ndim(axes) > 0
+    is_list = isinstance(axes, Iterable) and getattr(axes, "ndim", 1) > 0
     given = list(axes) if is_list else [axes]
     if any(isinstance(axis, bool) for axis in given):
         raise TypeError("an axis must be an integer, not a bool")

@@ -33,14 +33,23 @@ class PreparedModel(base.BackendRep):  # type: ignore[misc]
         given = self._by_name(inputs)
         free = [name for name in self._model.inputs if name not in self._model.decisive]
         fixed = tuple((name, x.shape, x.tobytes()) for name, x in given.items() if name not in free)
-        module = self._module(self._general_shapes({name: given[name] for name in free}), fixed)
-        if not isinstance(module, Module):
-            module = self._module(tuple((name, given[name].shape) for name in free), fixed)
-        if not isinstance(module, Module):
-            raise module.with_traceback(None)
-        results = module(*(given[name] for name in free))
+        arguments = {name: given[name] for name in free}
+        try:
+            results = self._call(self._general_shapes(arguments), fixed, arguments)
+        except (UnsupportedError, ValueError):  # names will not do, or the error should show sizes
+            results = None
+        if results is None:
+            exact = tuple((name, x.shape) for name, x in arguments.items())
+            results = self._call(exact, fixed, arguments)
         results = results if isinstance(results, tuple) else (results,)
-        return tuple.__new__(self._outputs, map(np.asarray, results))
+        outputs: tuple[Any, ...] = self._outputs(*map(np.asarray, results))
+        return outputs
+
+    def _call(self, shapes: _Shapes, fixed: _Constants, arguments: Mapping[str, Any]) -> Any:
+        module = self._module(shapes, fixed)
+        if isinstance(module, Exception):
+            raise module.with_traceback(None)
+        return module(*arguments.values())
 
     def _by_name(self, inputs: Any) -> dict[str, NDArray[Any]]:
         names = self._model.inputs
@@ -77,7 +86,7 @@ class PreparedModel(base.BackendRep):  # type: ignore[misc]
         return tuple(shapes)
 
     def _import(self, shapes: _Shapes, fixed: _Constants) -> Module | Exception:
-        """A failure is returned, so that it is remembered: exact sizes may succeed yet."""
+        """A failure is returned, so that it too is remembered."""
         values = {
             name: np.frombuffer(data, self._model.declared[name].dtype).reshape(shape)
             for name, shape, data in fixed

@@ -1,5 +1,6 @@
 """Sizes that must agree, when their formulas do not show it: they are compared at each call."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -54,4 +55,5 @@ def together(*operands: Tracer) -> list[Tracer]:
 
 def _is_unit(size: Size) -> bool:
     """Also true of the length of `x[:1]`, which is 1 for all but an empty `x`."""
-    return bool(sizes.evaluate(size, defaultdict(lambda: _LONG)) == 1)
+    lengths = (_LONG * 3**power for power in itertools.count())  # far apart, as `n // m` shows
+    return bool(sizes.evaluate(size, defaultdict(lambda: next(lengths))) == 1)

@@ -17,6 +17,7 @@ from foldry.frontend.trace import trace
 from foldry.sizes import Size
 
 LARGEST = 1 << 24  # elements of one tensor on the way to a shape or to axes
+_BRIEF = 32
 
 Run = Callable[[Sequence[Value | None]], list[Value]]
 
@@ -66,6 +67,16 @@ _MOVERS = {
     "Concat": slice(None),
     "Where": slice(1, None),
 }
+
+
+def is_brief(name: str, inputs: Sequence[Known | None]) -> bool:
+    """Whether the node works on a few formulas, which are cheaper to derive than to compute."""
+    tensors = [x.items if isinstance(x, Formulas) else x for x in inputs if x is not None]
+    return (
+        any(isinstance(x, Formulas) for x in inputs)
+        and all(x.size <= _BRIEF for x in tensors)
+        and name not in ("Expand", "Tile")
+    )
 
 
 def evaluate(name: str, run: Run, inputs: Sequence[Known | None]) -> Sequence[Known] | None:

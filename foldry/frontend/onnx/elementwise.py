@@ -114,7 +114,7 @@ def _shift(x: Tracer, count: Tracer, *, direction: str) -> Tracer:
 def _pow(base: Tracer, exponent: Tracer) -> Tracer:
     dtype = FLOAT64 if is_inexact(exponent.dtype) and not is_inexact(base.dtype) else base.dtype
     if (number := number_in(exponent)) is not None:
-        return promote(base, dtype) ** number
+        return elementwise(np.power, promote(base, dtype), number)
     return _folded(np.power, promote(base, dtype), promote(exponent, dtype))
 
 

@@ -12,9 +12,9 @@ import onnx.inliner
 from foldry.compiler.graph import Graph
 from foldry.dtypes import DType
 from foldry.errors import unsupported
-from foldry.frontend.onnx import constants
+from foldry.frontend.onnx import constants, idioms
 from foldry.frontend.onnx.nodes import OLDEST_OPSET, STANDARD_DOMAINS, Node
-from foldry.frontend.onnx.values import Formulas, Value, array_from, element_type, traced
+from foldry.frontend.onnx.values import Value, array_from, element_type, traced
 from foldry.frontend.trace import trace
 from foldry.frontend.tracer import Tracer
 from foldry.spec import Spec
@@ -70,6 +70,8 @@ class Model:
         self.outputs: list[str] = [info.name for info in graph.output]
         self._check_names()
         self.decisive = _decisive(self.nodes)
+        producers = {name: node for node in self.nodes for name in node.outputs if name}
+        self._idioms = {node: idioms.log_softmax_at(node, producers) for node in self.nodes}
 
     def _check_names(self) -> None:
         defined = {"", *self.declared, *self.initializers}
@@ -101,7 +103,7 @@ class Model:
                 values[name] = self._argument(name, x)
             for node in self.nodes:
                 with node.blamed():
-                    results = self._apply(node, [values[n] if n else None for n in node.inputs])
+                    results = self._apply(node, values)
                 values.update(zip(node.outputs, results, strict=False))
             outputs = tuple(traced(values[name]) for name in self.outputs)
             return outputs if len(outputs) > 1 else outputs[0]
@@ -138,13 +140,14 @@ class Model:
             "give them in constants=, or use foldry.frontend.onnx.Backend",
         )
 
-    def _apply(self, node: Node, inputs: list[Value | None]) -> Sequence[Value]:
+    def _apply(self, node: Node, values: Mapping[str, Value]) -> Sequence[Value]:
+        if (idiom := self._idioms[node]) and (result := idiom.apply(values)) is not None:
+            return [result]
+        inputs = [values[name] if name else None for name in node.inputs]
         known = [x for x in inputs if not isinstance(x, Tracer)]
         if node.kind == "CastLike" and isinstance(inputs[1], Tracer):  # only its type counts
             known.append(np.empty(0, inputs[1].dtype))
-        wanted = self.decisive.intersection(node.outputs) or (
-            any(isinstance(x, Formulas) for x in known) and node.kind not in ("Expand", "Tile")
-        )
+        wanted = self.decisive.intersection(node.outputs) or constants.is_brief(node.kind, known)
         if wanted and known and len(known) == len(inputs) and node.kind not in _READ_NO_DATA:
             return constants.evaluate(node.kind, node.apply, known) or node.apply(inputs)
         return node.apply(inputs)

@@ -14,7 +14,7 @@ from foldry.frontend.onnx.values import Value, array_from, items_of, traced
 from foldry.frontend.operands import promote
 from foldry.frontend.tracer import Tracer
 
-OLDEST_OPSET, NEWEST_OPSET = 8, 29
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
 STANDARD_DOMAINS = ("", "ai.onnx")
 
 

@@ -80,7 +80,11 @@ def _axes_from(x: Tracer, axis: int) -> _Axes:
 
 
 def _softmax(function: Callable[..., Tracer], x: Tracer, *, axis: int, version: int) -> Tracer:
-    axes = _axes_from(x, axis)[: 1 if version >= 13 else None]
+    """Before opset 13, every axis from `axis` on is normalised together."""
+    return softmax_over(function, x, _axes_from(x, axis)[: 1 if version >= 13 else None])
+
+
+def softmax_over(function: Callable[..., Tracer], x: Tracer, axes: _Axes) -> Tracer:
     if 0 in x.dims:
         return x
     # SciPy's refuses an empty axis, by way of NumPy's maximum. ONNX's maximum does not.

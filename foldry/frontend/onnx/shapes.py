@@ -72,7 +72,7 @@ def _range(
     delta: Sequence[Any],
     result_type: DType,
     stash_type: int = 1,
-) -> Tracer:
+) -> Any:
     (first,), (last,), (step,) = start, limit, delta
     if step == 0:
         raise ValueError("delta must not be 0")
@@ -135,7 +135,7 @@ def _concat(*pieces: Tracer, axis: int) -> Any:
     alike = [
         with_dims(x, (*dims[:axis], *x.dims[axis : axis + 1], *dims[axis + 1 :])) for x in pieces
     ]
-    return np.concatenate(alike, axis)  # type: ignore[arg-type]
+    return np.concatenate(alike, axis)
 
 
 def _along(x: Tracer, axis: int, item: Any) -> Tracer:

@@ -19,7 +19,7 @@ from foldry.sizes import Size, Symbolic
 class Formulas(NamedTuple):
     """A tensor of integers, some of which are formulas over symbolic dimensions."""
 
-    items: NDArray[np.object_]
+    items: NDArray[Any]
     dtype: DType
 
 
@@ -34,7 +34,7 @@ def from_sizes(items: Any, dtype: DType = INT64) -> Known:
     return Formulas(array, dtype) if is_symbolic else array.astype(dtype)
 
 
-def items_of(x: Known) -> NDArray[np.object_]:
+def items_of(x: Known) -> NDArray[Any]:
     return x.items if isinstance(x, Formulas) else x.astype(object)
 
 
@@ -47,7 +47,7 @@ def traced(x: Value) -> Tracer:
     return broadcast_to(x.flat[0], x.shape) if x.size == 1 else lift(x)
 
 
-def _stacked(items: Iterable[Size]) -> Tracer:
+def _stacked(items: Iterable[Any]) -> Tracer:
     first, *rest = map(size_tracer, items)
     return lift([first, *rest]) if rest else first
 
