@@ -1,0 +1,44 @@
+"""Calls on Dask arrays: a traced graph becomes one fused task a chunk, and Dask does the rest."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import dask.array as da
+
+from foldry import trees
+from foldry.compiler import graph, ir
+from foldry.compiler.ir import Node
+from foldry.errors import unsupported
+from foldry.frontend.dask.planning import Planner
+from foldry.frontend.trace import trace
+from foldry.runtime import arrays
+from foldry.runtime.dispatch import fixed_leaves
+
+
+def lazy_call(
+    fn: Callable[..., Any], target: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """What `fn` returns, with a Dask array for each array. Computes nothing."""
+    leaves, outline = trees.flatten((args, kwargs), arrays.is_leaf)
+    leaves = list(map(_adopted, leaves))
+    args, kwargs = trees.unflatten(outline, iter(leaves))
+    traced = trace(fn, *args, **kwargs)
+    fixed = fixed_leaves(traced.interface.arguments, outline, leaves) or ()
+    inputs = [x for number, x in enumerate(leaves) if number not in fixed]
+    inputs += map(_adopted, traced.captured)
+
+    def with_number(node: Node) -> Node:
+        return graph.literal(inputs[node.attr], node.dtype) if node.op == "scalar" else node
+
+    roots = ir.rewrite(traced.roots, with_number)
+    results = Planner(inputs, target).outputs([output.spec for output in traced.outputs], roots)
+    return trees.unflatten(traced.interface.results, iter(results))
+
+
+def _adopted(x: Any) -> Any:
+    if not arrays.is_lazy(x):
+        return arrays.adopt(x)
+    if any(map(math.isnan, x.shape)):
+        raise unsupported("Dask arrays of unknown size", "call compute_chunk_sizes() first")
+    return da.asanyarray(x)
