@@ -11,6 +11,7 @@ from foldry import pipeline, trees
 from foldry.compiler.graph import Graph
 from foldry.frontend.guards import Guards
 from foldry.frontend.recording import is_tracing
+from foldry.frontend.scipy_spelling import redirected
 from foldry.frontend.trace import trace, trace_hiding_sizes
 from foldry.runtime import arrays
 from foldry.runtime.dispatch import Dispatcher, Memo, Prepared, sort_leaves
@@ -69,7 +70,7 @@ class Jit(Dispatcher):
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_tracing():
-            return self._fn(*args, **kwargs)
+            return redirected(self._fn)(*args, **kwargs)
         if "dask.array" in sys.modules and any(
             map(arrays.is_lazy, trees.flatten((args, kwargs), arrays.is_leaf)[0])
         ):

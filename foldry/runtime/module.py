@@ -227,7 +227,7 @@ def _converted(x: Any, expected: Input) -> Any:
     if type(x) not in (int, float):
         return x
     dtype = expected.spec.dtype
-    if dtype == type(x) and arrays.fits_a_word(x):
+    if dtype == np.dtype(type(x)) and arrays.fits_a_word(x):
         return x
     return dtype.type(x) if np.result_type(x, dtype) == dtype else x
 

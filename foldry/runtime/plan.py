@@ -59,7 +59,7 @@ def make_plan(
     *,
     checked: bool = True,
 ) -> Plan:
-    """With `outputs`, the results go into arrays of those layouts. An unchecked plan must not run."""
+    """With `outputs`, the results go into arrays of those layouts. Never run an unchecked plan."""
     named = bind_sizes(program, inputs)
     for margin, failure in program.requirements if checked else ():
         if sizes.evaluate(margin, named) < 0:

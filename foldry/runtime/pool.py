@@ -20,7 +20,9 @@ CLAIMS_PER_THREAD = 16  # more would balance better, but each is an atomic opera
 
 # The state's words, in groups that each have a cache line of their own.
 _LINE = 16
-LIMIT, _OWNED, _WORKERS = range(3)
+# OPENMP is the address of GOMP_parallel while jobs are to borrow that library's threads, else 0.
+# Those spin for milliseconds after each of torch's operators, which leaves no core for ours.
+LIMIT, _OWNED, _WORKERS, OPENMP, _GUESTS = range(5)
 _EPOCH, _KERNEL, _WORDS, _THREADS, _GRAIN, _FLOAT_MODE = range(_LINE, _LINE + 6)
 _GATE = 2 * _LINE  # 1 while the job is open, plus 2 for each worker inside it
 _SHARES = 3 * _LINE  # for each thread, the next task of its share and the end of it
@@ -30,7 +32,7 @@ STATE_WORDS = _BEDS + MOST_THREADS * _LINE
 
 def define(module: Any) -> None:
     reserve(module, STATE, STATE_WORDS)
-    for routine in (_work, _now, _await_job, _worker, _spawn, _await_workers, _run):
+    for routine in (_work, _now, _await_job, _worker, _guest, _spawn, _await_workers, _run):
         routine(module)
 
 
@@ -104,6 +106,19 @@ def _worker(module: Any) -> None:
     f.give()
 
 
+def _guest(module: Any) -> None:
+    """A worker's part, on a thread that belongs to OpenMP."""
+    f = Routine(module, "foldry_guest", 1)
+    pool, own_mode = f.address_of(STATE), f.stack(1)
+    me = pool.atomic("add", _GUESTS, 1)
+    with f.when(me < pool[_THREADS]):
+        _on_x86(f, "stmxcsr ($0)", own_mode)
+        _on_x86(f, "ldmxcsr ($0)", pool.address(_FLOAT_MODE))
+        f.call("foldry_work", me)
+        _on_x86(f, "ldmxcsr ($0)", own_mode)
+    f.give()
+
+
 def _spawn(module: Any) -> None:
     """Start workers until there are `threads` with the caller. They take no signals."""
     f = Routine(module, "foldry_spawn", 1)
@@ -132,7 +147,8 @@ def _run(module: Any) -> None:
 
     alone_if(threads < 2)
     alone_if(pool.atomic("xchg", _OWNED, 1))
-    with f.when(pool[_WORKERS] + 1 < threads):
+    openmp = pool[OPENMP]
+    with f.when(openmp.equals(0)), f.when(pool[_WORKERS] + 1 < threads):
         f.call("foldry_spawn", threads)
     with f.count(threads) as thread:
         share = pool.address(thread * _LINE + _SHARES)
@@ -140,6 +156,11 @@ def _run(module: Any) -> None:
     pool[_KERNEL], pool[_WORDS], pool[_THREADS] = kernel, words, threads
     pool[_GRAIN] = (tasks - 1) // (threads * CLAIMS_PER_THREAD) + 1
     _on_x86(f, "stmxcsr ($0)", pool.address(_FLOAT_MODE))
+    with f.when(openmp):
+        pool[_GUESTS] = 0
+        f.call(openmp, f.address_of("foldry_guest"), 0, 0, 0)  # the whole team: resizing it is slow
+        pool[_OWNED] = 0
+        f.give()
     pool.atomic("or", _GATE, 1)
     pool.atomic("add", _EPOCH, 1)
     with f.count(threads - 1) as worker:

@@ -50,7 +50,7 @@ class Axis(NamedTuple):
 
 
 class Index(NamedTuple):
-    """`offset + sum(step * counter)`. Counters are axes, or from -1 down, indices read from data."""
+    """`offset + sum(step * counter)`. Counters are axes, or from -1 down, gathered indices."""
 
     steps: tuple[tuple[int, Size], ...] = ()
     offset: Size = 0
