@@ -13,6 +13,7 @@ from foldry.runtime.module import Module as Module
 from foldry.runtime.threads import get_num_threads as get_num_threads
 from foldry.runtime.threads import set_num_threads as set_num_threads
 from foldry.schedules.cpu import CpuSchedule as CpuSchedule
+from foldry.schedules.cuda import CudaSchedule as CudaSchedule
 from foldry.spec import Spec as Spec
 
 sum = _eager("sum")

@@ -16,6 +16,7 @@ from foldry.dtypes import BOOL, HALVES, INT64, DType
 from foldry.runtime import variant
 from foldry.targets.tir import Array, Code, Int, Value, integer, tirx, type_name
 
+_CONVERTIBLE = (dtypes.INT32, INT64, dtypes.UINT64)
 _COMPARISONS = {"lt": tirx.LT, "le": tirx.LE, "eq": tirx.EQ}
 _LOGICAL = {"and": tirx.And, "or": tirx.Or, "xor": tirx.NE, "not": tirx.Not}
 _LOGICAL |= {"min": tirx.And, "max": tirx.Or}
@@ -38,6 +39,9 @@ def _spelled_out(op: str, sources: tuple[DType, ...], dtype: DType) -> tuple[Sta
     if op == "cast" and dtype in HALVES:
         exact = x if x.dtype.kind == "f" else ir.cast(x, dtypes.FLOAT64)
         return args, ir.bitcast(elementary.narrow(exact, dtype), dtype)
+    if op == "cast" and x.dtype.kind == "f" and dtype.kind in "iu" and dtype not in _CONVERTIBLE:
+        # Out of range, NumPy's result is that of a wider signed type, wrapped.
+        return args, ir.cast(ir.cast(x, INT64 if dtype.itemsize == 4 else dtypes.INT32), dtype)
     if op == "cast" and dtype == BOOL:
         return args, ~ir.equal(x, 0)  # TVM's own cast makes NaN false
     if op in ("lt", "le") and x.dtype == BOOL:
@@ -52,10 +56,11 @@ def _spelled_out(op: str, sources: tuple[DType, ...], dtype: DType) -> tuple[Sta
 class Emitter(ABC):
     """`known` holds the values computed so far in the enclosing blocks, `counters` the open loops."""
 
-    index_type: DType = INT64
-
-    def __init__(self, nest: Nest, code: Code, words: Mapping[str, Value]) -> None:
-        self.nest, self.code, self.words = nest, code, words
+    def __init__(
+        self, nest: Nest, code: Code, words: Mapping[str, Value], index_type: DType = INT64
+    ) -> None:
+        self.nest, self.code, self.words, self.index_type = nest, code, words, index_type
+        self.indices = {name: word.cast(index_type) for name, word in words.items()}
         self.known: dict[Node, Value] = {}
         self.counters: dict[int, Int] = {}
 
@@ -82,8 +87,7 @@ class Emitter(ABC):
         self.known, self.counters = outer
 
     def size(self, size: sizes.Size) -> Int:
-        value = self.code.size(size, self.words)
-        return value if isinstance(value, int) else value.cast(self.index_type)
+        return self.code.size(size, self.indices)
 
     def bounds(self, loop: int) -> tuple[Int, Int]:
         extent, window = self.size(self.nest.loops[loop].extent), self.nest.window
@@ -105,7 +109,9 @@ class Emitter(ABC):
     def index(self, place: Place) -> Value:
         """Of the element that the open loops have reached, apart from indices read from data."""
         strides = self.nest.operands[place.operand].strides
-        steps = (self.counters[n] * self.size(strides[n]) for n in self.nest.moves(place.operand))
+        steps = (
+            self.counters[n] * self.size(strides[n]) for n in sorted(self.nest.moves(place.operand))
+        )
         return integer(sum(steps) + self.size(place.offset), self.index_type)
 
     def evaluate(self, roots: Sequence[Node]) -> list[Value]:

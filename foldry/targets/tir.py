@@ -136,8 +136,9 @@ class Code:
         return Value(tvm.ir.Var(name, type_name(dtype)), dtype)
 
     def let(self, expression: Any, dtype: DType, lanes: int = 1) -> Value:
-        """Compute it here, once. `Bind` would hand it to TVM's analyser, which takes time
-        exponential in chains of selects and fails on bool vectors; LLVM makes a register of this."""
+        """Compute it here, once. LLVM makes a register of the cell."""
+        # `Bind` would show it to TVM's analyser, which fails on bool vectors and takes time
+        # exponential in a chain of selects.
         stored = stored_type(dtype)
         cell = self.allocate(stored, lanes)
         cell[0] = Value(expression, dtype, lanes)

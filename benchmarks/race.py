@@ -1,0 +1,128 @@
+"""Times foldry beside its peers on the CPU. Needs the `bench` extra and an idle machine.
+
+Each contender has a process to itself, since their thread pools disturb one another.
+"""
+
+import argparse
+import multiprocessing
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import numpy as np
+from contenders import ON_CPU
+from tabulate import tabulate
+from workloads import WORKLOADS, Workload
+
+Seconds = dict[str, float]  # by workload
+
+
+def chosen(pattern: str) -> list[Workload]:
+    return [workload for workload in WORKLOADS if re.search(pattern, workload.name)]
+
+
+def median_seconds(call: Callable[[], Any], wait: Callable[[], Any], batch_seconds: float) -> float:
+    """Of one call, over batches that are long enough for the clock and `wait` not to count."""
+
+    def batch(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        wait()
+        return (time.perf_counter() - start) / calls
+
+    batch(1)
+    calls = max(int(batch_seconds / batch(1)), 1)
+    deadline = time.perf_counter() + 0.2
+    samples = [batch(calls) for _ in range(3)]
+    while time.perf_counter() < deadline:
+        samples.append(batch(calls))
+    return statistics.median(samples)
+
+
+def verify(workload: Workload, arrays: Sequence[Any], results: Any) -> None:
+    """A time counts only if the result agrees with the same expression in float64."""
+    wide = workload.fn(np, *(x.astype(float) if x.dtype.kind == "f" else x for x in arrays))
+    pairs = zip(results, wide, strict=True) if isinstance(wide, tuple) else [(results, wide)]
+    for got, expected in pairs:
+        if got.dtype.kind == "f":
+            right = abs(got - expected).max() <= 100 * np.finfo(got.dtype).eps * abs(expected).max()
+        else:  # float32 may rank two nearly equal distances the other way
+            right = (got != expected).mean() <= (1e-4 if "nearest" in workload.name else 0)
+        if not right or got.shape != expected.shape:
+            raise AssertionError(f"foldry is wrong on {workload.name}")
+
+
+def time_contender(name: str, pattern: str) -> Seconds:
+    seconds = {}
+    for workload in chosen(pattern):
+        arrays = workload.make(np.random.default_rng(0))
+        calls = ON_CPU[name](workload, arrays)
+        if name == "foldry":
+            verify(workload, arrays, calls[0]())
+        if calls:
+            seconds[workload.name] = min(median_seconds(call, lambda: None, 2e-4) for call in calls)
+    return seconds
+
+
+def in_fresh_processes(
+    fn: Callable[..., Any], calls: Sequence[tuple[Any, ...]], at_once: int = 1
+) -> list[Any]:
+    with ProcessPoolExecutor(
+        at_once, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        return list(pool.map(fn, *zip(*calls, strict=True)))
+
+
+def report(
+    times: Mapping[str, Seconds], extra: Mapping[str, Mapping[str, str]] | None = None
+) -> Seconds:
+    """Prints microseconds as a Markdown table, and returns foldry's lead over the best peer."""
+    extra = extra or {}
+    leads, rows = {}, []
+    for name, own in times["foldry"].items():
+        peers = [each[name] for who, each in times.items() if who != "foldry" and name in each]
+        leads[name] = min(peers, default=own) / own
+        cells = [f"{each[name] * 1e6:.1f}" if name in each else "" for each in times.values()]
+        rows.append(
+            [name, *cells, f"{leads[name]:.2f}x", *(each.get(name) for each in extra.values())]
+        )
+    print(tabulate(rows, ["workload", *times, "lead", *extra], "github", disable_numparse=True))
+    return leads
+
+
+def summarise(leads: Seconds) -> None:
+    worst = min(leads, key=leads.__getitem__)
+    mean = statistics.geometric_mean(leads.values())
+    print(
+        f"{mean:.2f}x the best peer over {len(leads)} workloads; least {worst}, {leads[worst]:.2f}x"
+    )
+
+
+def parser(description: str, contenders: Sequence[str]) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=description)
+    options.add_argument("--only", default="", help="a regular expression for workload names")
+    options.add_argument("--peers", nargs="*", choices=contenders[1:], default=contenders[1:])
+    return options
+
+
+def main() -> None:
+    options = parser(__doc__, list(ON_CPU))
+    options.add_argument("--rounds", type=int, default=2, help="the best round counts")
+    args = options.parse_args()
+    names = ["foldry", *args.peers] * args.rounds
+    times: dict[str, Seconds] = {name: {} for name in names}
+    for name, seconds in zip(
+        names,
+        in_fresh_processes(time_contender, [(name, args.only) for name in names]),
+        strict=True,
+    ):
+        times[name] = {key: min(t, times[name].get(key, t)) for key, t in seconds.items()}
+    summarise(report(times))
+
+
+if __name__ == "__main__":
+    main()

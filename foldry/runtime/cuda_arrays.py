@@ -1,0 +1,62 @@
+"""The libraries whose GPU arrays foldry takes: their allocators and their current streams."""
+
+import functools
+import math
+import sys
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from foldry.runtime.arrays import DeviceArray, is_tensor
+from foldry.runtime.plan import Layout
+
+
+class Library(Protocol):
+    def allocator(self, layout: Layout) -> Callable[[], Any]:
+        """Makes uninitialised arrays of this dense layout, ordered on the current stream."""
+
+    def address(self, array: Any) -> int: ...
+
+    def stream(self) -> int: ...
+
+
+class Torch:
+    def __init__(self, ordinal: int) -> None:
+        self.torch, self.ordinal = sys.modules["torch"], ordinal
+
+    def allocator(self, layout: Layout) -> Callable[[], Any]:
+        return functools.partial(
+            self.torch.empty_strided,
+            layout.shape,
+            [stride // layout.dtype.itemsize for stride in layout.strides],
+            dtype=getattr(self.torch, layout.dtype.name),
+            device=self.torch.device("cuda", self.ordinal),
+        )
+
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
+
+    def stream(self) -> int:
+        return int(self.torch.cuda.current_stream(self.ordinal).cuda_stream)
+
+
+class CuPy:
+    def __init__(self, ordinal: int) -> None:
+        self.cupy, self.ordinal = sys.modules["cupy"], ordinal
+
+    def allocator(self, layout: Layout) -> Callable[[], Any]:
+        def allocate() -> Any:
+            with self.cupy.cuda.Device(self.ordinal):
+                memory = self.cupy.cuda.alloc(math.prod(layout.shape) * layout.dtype.itemsize)
+                return self.cupy.ndarray(layout.shape, layout.dtype, memory, layout.strides)
+
+        return allocate
+
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def stream(self) -> int:
+        return int(self.cupy.cuda.get_current_stream(self.ordinal).ptr)
+
+
+def library_of(x: DeviceArray) -> Library:
+    return Torch(x.device) if is_tensor(x.owner) else CuPy(x.device)

@@ -1,0 +1,105 @@
+"""The calls that foldry makes to the CUDA driver, each with its return code checked."""
+
+import ctypes
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+
+@functools.cache
+def bindings(part: str) -> Any:
+    try:
+        return importlib.import_module(f"cuda.bindings.{part}")
+    except ImportError as error:
+        raise ImportError("the CUDA target needs foldry's `cuda` extra") from error
+
+
+def call(function: str, *args: Any) -> Any:
+    status, *results = getattr(bindings("driver"), function)(*args)
+    if status:
+        kind = MemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
+        raise kind(f"{function} failed with {status.name}")
+    return results[0] if results else None
+
+
+@functools.cache
+def count() -> int:
+    """The GPUs that can be used: none if there is no driver."""
+    try:
+        call("cuInit", 0)
+    except RuntimeError:  # which is also what the bindings raise when they find no libcuda
+        return 0
+    return int(call("cuDeviceGetCount"))
+
+
+class Device:
+    """One GPU, in the primary context that torch and CuPy use too."""
+
+    def __init__(self, ordinal: int) -> None:
+        self._handle = call("cuDeviceGet", ordinal)
+        self._modules: dict[bytes, Any] = {}
+        self.name: str = call("cuDeviceGetName", 256, self._handle).split(b"\0")[0].decode()
+        major, minor = (
+            self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
+        )
+        self.arch = f"sm_{major}{minor}"
+
+    @property
+    def bandwidth(self) -> float:
+        """In bytes a second: two transfers a clock, which is given in kHz."""
+        return (
+            2e3
+            * self._attribute("MEMORY_CLOCK_RATE")
+            * self._attribute("GLOBAL_MEMORY_BUS_WIDTH")
+            / 8
+        )
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(bindings("driver").CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call("cuDeviceGetAttribute", attribute, self._handle))
+
+    @functools.cached_property
+    def _context(self) -> Any:
+        return call("cuDevicePrimaryCtxRetain", self._handle)
+
+    def _within(self, function: str, *args: Any) -> Any:
+        """Leaves the calling thread's current device as it was."""
+        if call("cuCtxGetCurrent") == self._context:
+            return call(function, *args)
+        call("cuCtxPushCurrent", self._context)
+        try:
+            return call(function, *args)
+        finally:
+            call("cuCtxPopCurrent")
+
+    def function(self, cubin: bytes, symbol: str) -> Any:
+        if cubin not in self._modules:
+            self._modules[cubin] = self._within("cuModuleLoadData", cubin)
+        return self._within("cuModuleGetFunction", self._modules[cubin], symbol.encode())
+
+    def launch(self, function: Any, blocks: int, threads: int, stream: int, pointers: Any) -> None:
+        grid = (blocks, 1, 1, threads, 1, 1)
+        self._within("cuLaunchKernel", function, *grid, 0, stream, ctypes.addressof(pointers), 0)
+
+    def upload(self, address: int, source: int, nbytes: int, stream: int) -> None:
+        self._within("cuMemcpyHtoDAsync", address, source, nbytes, stream)
+
+    def seconds(self, work: Callable[[], object], stream: int) -> float:
+        start, stop = (self._within("cuEventCreate", 0) for _ in range(2))
+        try:
+            self._within("cuEventRecord", start, stream)
+            work()
+            self._within("cuEventRecord", stop, stream)
+            call("cuEventSynchronize", stop)
+            return float(call("cuEventElapsedTime", start, stop)) / 1e3
+        finally:
+            for event in (start, stop):
+                call("cuEventDestroy", event)
+
+
+@functools.cache
+def device(ordinal: int) -> Device:
+    if ordinal >= count():
+        raise RuntimeError("no NVIDIA GPU is available: found no driver, or no device")
+    return Device(ordinal)

@@ -1,0 +1,211 @@
+"""The default GPU schedule: a pure function of the kernel and its loops, the same on every GPU."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from foldry.compiler import ir
+from foldry.compiler.kernel import Kernel
+from foldry.runtime.geometry import SHORT, Geometry
+from foldry.runtime.program import Role
+from foldry.schedules.cpu import Loops, flattened_loops
+from foldry.schedules.cuda import ACCESS_BYTES, WARP, CudaSchedule, access_widths, assign_geometry
+from foldry.schedules.profile import Profile, profile
+
+SPECIALISE_FROM = 2**17  # elements; below, the launch takes longer than any kernel
+MOST_FLATTENED = 2400  # instructions in one thread
+ENOUGH_BLOCKS = 1024  # about what an H100 holds at once
+BLOCKS = 4096  # what a split aims at
+RESIDENT_VALUES = 32  # of a row, in one thread's registers
+
+
+def _power_of_two(at_least: float) -> int:
+    return 1 << (max(math.ceil(at_least), 1) - 1).bit_length()
+
+
+def _instructions(about: Profile) -> int:
+    return max(about.instructions, 1)
+
+
+def default(kernel: Kernel, geometry: Geometry) -> CudaSchedule:
+    if any(loop.extent == 0 for loop in geometry.loops):
+        return GENERAL
+    about = profile(kernel)
+    main = max(_loaded(kernel), key=lambda n: geometry.footprint(n) * kernel.operands[n].itemsize)
+    schedule = _layout(kernel, geometry, main, about)
+    loops = assign_geometry(geometry, schedule)
+    if not loops.reduced:
+        return fit(schedule, kernel, geometry)
+    along = _along_rows if schedule.vector == "reduced" else _along_columns
+    schedule = along(schedule, geometry, about, kernel.operands[main].itemsize)
+    if schedule.rows != "resident" and about.merged_stages < about.stages:
+        schedule = replace(schedule, rows="merged")
+    return fit(schedule, kernel, geometry)
+
+
+@functools.lru_cache(maxsize=1024)
+def _loaded(kernel: Kernel) -> list[int]:
+    """The operands that are read; failing those, the first that is written."""
+    loads = sorted({node.attr.operand for node in ir.walk(kernel.values) if node.op == "load"})
+    return loads or [kernel.stores[0].place.operand]
+
+
+def _layout(kernel: Kernel, geometry: Geometry, main: int, about: Profile) -> CudaSchedule:
+    """Neighbouring threads follow the main operand's memory, past any loop too short for them."""
+    loops = geometry.loops
+    large = math.prod(loop.extent for loop in loops) >= SPECIALISE_FROM
+    moving = [loop for loop in loops if loop.strides[main] and loop.role <= Role.REDUCED]
+    moving.sort(key=lambda loop: abs(loop.strides[main]))
+    flatten: tuple[Loops, ...] = ("nested",) * (large and len(geometry.roles) > 2)
+    if large and len(moving) > 1 and moving[0].extent <= (16 if moving[0].role else 7):
+        if moving[0].extent * _instructions(about) * 4 <= MOST_FLATTENED:
+            flatten += ("reduced" if moving.pop(0).role else "kept",)
+    schedule = CudaSchedule("reduced" if moving and moving[0].role else "kept", flatten=flatten)
+    if len(geometry.roles) > 2 and geometry.count(Role.KEPT) >= 8 * WARP:
+        schedule = replace(schedule, vector="kept")  # what only the rows change is then shared
+    schedule = fit(replace(schedule, lanes=1), kernel, geometry)
+
+    full = max(ACCESS_BYTES // kernel.operands[main].itemsize, 1)
+    copies = math.prod(loops[n].extent for n in flattened_loops(geometry, schedule.flatten))
+    lanes = full
+    if copies > 1:  # as few as make whole accesses, but enough to keep two in flight
+        lanes = max(full // math.gcd(full, copies), _power_of_two(2 * full / copies))
+    if len(geometry.roles) > 2:
+        lanes = 4 if copies <= 16 else 2
+    lanes = min(lanes, 16, max(_power_of_two(MOST_FLATTENED / copies / _instructions(about)) // 2, 1))
+    schedule = fit(replace(schedule, lanes=lanes), kernel, geometry)
+    if copies == 1 and assign_geometry(geometry, schedule).reduced and len(geometry.roles) == 2:
+        # Steps that cannot be one access are better given to neighbouring threads.
+        schedule = replace(schedule, lanes=min(schedule.lanes, schedule.widths[main]))
+    return schedule
+
+
+def _unroll(schedule: CudaSchedule, geometry: Geometry, about: Profile, itemsize: int) -> int:
+    """Enough for 64 bytes in flight from each thread, unless the code would be long."""
+    copies = math.prod(
+        geometry.loops[n].extent for n in flattened_loops(geometry, schedule.flatten)
+    )
+    values = schedule.lanes * copies
+    most = min(8, RESIDENT_VALUES // values, 400 // (values * _instructions(about)))
+    return max(min(_power_of_two(64 / (values * itemsize)), _power_of_two(most + 1) // 2), 1)
+
+
+def _along_rows(
+    schedule: CudaSchedule, geometry: Geometry, about: Profile, itemsize: int
+) -> CudaSchedule:
+    loops = assign_geometry(geometry, schedule)
+    rows = math.prod(geometry.loops[n].extent for n in loops.kept)
+    extent = geometry.loops[loops.lane].extent
+    vectors = math.ceil(extent / schedule.lanes)
+    unroll = _unroll(schedule, geometry, about, itemsize)
+    one_loop = (
+        len(geometry.of(Role.REDUCED)) == 1 and len(geometry.roles) == 2 and not schedule.flatten
+    )
+    if one_loop and extent % schedule.lanes == 0:
+        reused = about.stages + about.maps > 1
+        most = min(RESIDENT_VALUES // schedule.lanes, 16)
+        slots = min(most, max(16 // schedule.lanes, 4), _power_of_two(vectors / 4))
+        slots = most if vectors > 256 * slots else slots
+        team = _power_of_two(vectors / slots)
+        if team <= (1024 if reused and rows >= 64 else 256) and slots * _instructions(about) <= 800:
+            return replace(
+                schedule, threads=max(team, 128), team=team, unroll=slots, rows="resident"
+            )
+
+    outer = len(loops.reduced) > 1 and vectors <= 256
+    team = min(_power_of_two(vectors if outer else vectors / (4 * unroll)), 256)
+    if not outer and rows < ENOUGH_BLOCKS:
+        team = min(_power_of_two(vectors), 256)
+    schedule = replace(schedule, team=team, unroll=unroll, outer=outer)
+    return _split_if_few(schedule, rows * team / schedule.threads, geometry, team * schedule.lanes)
+
+
+def _along_columns(
+    schedule: CudaSchedule, geometry: Geometry, about: Profile, itemsize: int
+) -> CudaSchedule:
+    loops = assign_geometry(geometry, schedule)
+    teams = math.prod(geometry.loops[n].extent for n in loops.kept) / schedule.lanes
+    extents = [geometry.loops[n].extent for n in loops.reduced]
+    outer = len(extents) > 1 and extents[-2] > extents[-1] < SHORT
+    unroll = _unroll(schedule, geometry, about, itemsize)
+    across = min(_power_of_two(teams), schedule.threads)
+    while (
+        across > WARP and teams / across < BLOCKS and extents[-1 - outer] * across >= 4096 * unroll
+    ):
+        across //= 2
+    team = schedule.threads // across
+    schedule = replace(schedule, team=team, unroll=unroll, outer=outer)
+    return _split_if_few(schedule, teams / across, geometry, team)
+
+
+def _split_if_few(
+    schedule: CudaSchedule, blocks: float, geometry: Geometry, sweep: int
+) -> CudaSchedule:
+    """`sweep` is the elements of a row that a team takes in one step."""
+    grain = sweep * max(schedule.unroll * 4, 16)
+    if blocks < ENOUGH_BLOCKS and geometry.count(Role.REDUCED) >= 2 * grain:
+        return replace(schedule, split=BLOCKS, grain=grain)
+    return schedule
+
+
+def fit(schedule: CudaSchedule, kernel: Kernel, geometry: Geometry) -> CudaSchedule:
+    """The nearest schedule that is valid for these loops."""
+    if any(loop.extent == 0 for loop in geometry.loops):
+        return GENERAL
+    kept, reduced = (set(geometry.of(role)) for role in Role)
+    flatten: tuple[Loops, ...] = ()
+    for name in schedule.flatten:
+        loops = flattened_loops(geometry, (*flatten, name))
+        added = loops[len(flattened_loops(geometry, flatten)) :]
+        short = math.prod(geometry.loops[loop].extent for loop in added) <= SHORT
+        if added and short and not kept | reduced <= set(loops):
+            flatten += (name,)
+    kept, reduced = (loops - set(flattened_loops(geometry, flatten)) for loops in (kept, reduced))
+    schedule = replace(
+        schedule,
+        vector="kept" if not reduced else "reduced" if not kept else schedule.vector,
+        flatten=flatten,
+        team=min(schedule.team, schedule.threads) if reduced else 1,
+        unroll=schedule.unroll if reduced else 1,
+        outer=schedule.outer and len(reduced) > 1,
+        split=schedule.split if reduced and profile(kernel).stages else 0,
+    )
+    extent = geometry.loops[assign_geometry(geometry, schedule).lane].extent
+    lanes = min(schedule.lanes, _power_of_two(extent + 1) // 2)
+    if schedule.vector == "reduced" and schedule.outer:
+        lanes = math.gcd(lanes, extent)
+    resident = (
+        schedule.vector == "reduced"
+        and len(reduced) == 1
+        and not schedule.split
+        and extent % lanes == 0
+        and extent <= lanes * schedule.team * schedule.unroll
+    )
+    rows = "streamed" if schedule.rows == "resident" and not resident else schedule.rows
+    schedule = replace(schedule, lanes=lanes, rows=rows)
+    return replace(schedule, widths=access_widths(kernel, geometry, schedule))
+
+
+# Right for any sizes, strides and alignment.
+GENERAL = CudaSchedule("kept", lanes=1, team=1, unroll=1)
+
+
+def neighbours(schedule: CudaSchedule) -> Iterator[CudaSchedule]:
+    def within(least: int, value: int, most: int) -> int:
+        return min(max(value, least), most)
+
+    for up in (2, 0.5):
+        team = within(1, int(schedule.team * up), 1024)
+        unroll = within(1, int(schedule.unroll / up), 16)
+        yield replace(schedule, team=team, unroll=unroll, threads=max(team, schedule.threads))
+        yield replace(schedule, team=team)
+        yield replace(schedule, unroll=unroll)
+        yield replace(schedule, threads=within(WARP, int(schedule.threads * up), 1024))
+        yield replace(schedule, lanes=within(1, int(schedule.lanes * up), 16))
+        yield replace(schedule, split=int(schedule.split * up) or BLOCKS)
+    yield replace(schedule, split=0)
+    for rows in ("streamed", "resident", "merged"):
+        yield replace(schedule, rows=rows)
+    yield replace(schedule, vector="kept" if schedule.vector == "reduced" else "reduced")
+    yield replace(schedule, outer=not schedule.outer)

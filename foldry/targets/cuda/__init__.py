@@ -1,0 +1,1 @@
+"""CUDA C through TVM, compiled by NVRTC."""

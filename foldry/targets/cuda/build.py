@@ -1,0 +1,72 @@
+"""A kernel's passes as CUDA C, and that compiled to a cubin. Needs no GPU, driver or toolkit."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from foldry import sizes
+from foldry.compiler.kernel import Kernel
+from foldry.compiler.nest import Nest
+from foldry.dtypes import INT32, INT64
+from foldry.runtime.variant import Binary, Facts, Pass
+from foldry.schedules import cuda as schedules
+from foldry.schedules.cuda import CudaSchedule
+from foldry.targets import tir
+from foldry.targets.cuda import nvrtc
+from foldry.targets.cuda.loops import ThreadEmitter
+from foldry.targets.cuda.scalars import PRELUDE, CudaCode
+from foldry.targets.emitter import word_names
+from foldry.targets.tir import integer, tirx, tvm
+
+_DEVICE_KERNEL = 2  # TVM's calling convention for __global__ functions
+
+
+def binary(name: str, kernel: Kernel, facts: Facts, schedule: CudaSchedule, arch: str) -> Binary:
+    text, described = generate(name, kernel, facts, schedule)
+    return dataclasses.replace(described, code=nvrtc.compile(text, arch).cubin)
+
+
+def generate(name: str, kernel: Kernel, facts: Facts, schedule: CudaSchedule) -> tuple[str, Binary]:
+    """The source file, and a binary that lacks only its code."""
+    nests, workspace, derived = schedules.passes(kernel, facts, schedule)
+    functions, passes = {}, []
+    for number, (nest, own) in enumerate(nests):
+        words = word_names(nest)
+        blocks = schedules.blocks_per_chunk(nest, schedules.assign_nest(nest, own), own)
+        chunks: sizes.Size = nest.loops[nest.window.chunks].extent if nest.window else 1
+        passes.append(Pass(f"{name}_{number}", words, blocks * chunks, own.threads))
+        functions[passes[-1].symbol] = _function(nest, words, own)
+    with _source_only():
+        module = tir.generate(functions, {"kind": "cuda", "arch": "sm_80"})  # any gives this text
+    text: str = module.inspect_source("cuda")
+    source = PRELUDE + text[text.index('extern "C" __global__') :]
+    return source, Binary(b"", tuple(passes), workspace, derived)
+
+
+@contextlib.contextmanager
+def _source_only() -> Iterator[None]:
+    """Where it finds a GPU, TVM otherwise compiles the text itself, and with fast math."""
+    switch = "TVM_COMPILE_FORCE_FALLBACK"
+    with contextlib.ExitStack() as stack:
+        if switch not in os.environ:
+            os.environ[switch] = "1"
+            stack.callback(os.environ.pop, switch)
+        yield
+
+
+def _function(nest: Nest, names: tuple[str, ...], schedule: CudaSchedule) -> Any:
+    code = CudaCode()
+    words = {name: code.variable(name, INT64) for name in names}
+    block, thread = code.variable("block", INT32), code.variable("thread", INT32)
+    ThreadEmitter(nest, code, words, schedule, thread).run(block)
+    body = code.body()
+    axes = {"threadIdx.x": (thread, schedule.threads), "blockIdx.x": (block, 2**31 - 1)}
+    for tag, (counter, extent) in axes.items():
+        axis = tirx.IterVar((0, extent), counter.tir, tirx.IterVar.ThreadIndex, tag)
+        body = tirx.AttrStmt(axis, "thread_extent", integer(extent, INT32).tir, body)
+    function = tirx.PrimFunc([word.tir for word in words.values()], body, tvm.ir.PrimType("void"))
+    return function.with_attr(
+        {"calling_conv": _DEVICE_KERNEL, "tirx.kernel_launch_params": list(axes)}
+    )

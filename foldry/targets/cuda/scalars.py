@@ -1,0 +1,203 @@
+"""One thread's values on a GPU: arithmetic, and memory accesses of up to 16 bytes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from foldry import dtypes, sizes
+from foldry.compiler import ir, places
+from foldry.compiler.ir import Node
+from foldry.compiler.kernel import Place, Store
+from foldry.compiler.nest import Nest
+from foldry.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType
+from foldry.targets.emitter import Emitter
+from foldry.targets.tir import Code, Value, integer, tirx, tvm, type_name
+
+# Stands in for TVM's own, which wants headers that NVRTC does not ship with.
+PRELUDE = """\
+typedef long int64_t;
+typedef unsigned long uint64_t;
+typedef unsigned int uint;
+typedef unsigned short ushort;
+typedef unsigned char uchar;
+
+static __device__ __forceinline__ float from_half(ushort bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+static __device__ __forceinline__ ushort to_half(float value) {
+  ushort bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+"""
+
+_LIBRARY = {op: op for op in (*ir.FUNCTIONS, "sqrt", "fma", "floor", "ceil", "trunc", "rint")}
+_LIBRARY["abs"] = "fabs"
+_WRAPPING = {"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "shl": tirx.LShift}
+_REINTERPRET = {
+    FLOAT32: (UINT32, "__float_as_uint", "__uint_as_float"),
+    FLOAT64: (INT64, "__double_as_longlong", "__longlong_as_double"),
+}
+
+
+class CudaCode(Code):
+    def let(self, expression: Any, dtype: DType, lanes: int = 1) -> Value:
+        name = tvm.ir.Var("v", expression.ty)
+        self.statements.append(tirx.Bind(name, expression))
+        return Value(name, dtype, lanes)
+
+    def call(self, function: str, dtype: DType, *args: Any, lanes: int = 1) -> Value:
+        operands = (arg.tir if isinstance(arg, Value) else arg for arg in args)
+        # call_extern would call a function that returns a vector once for each lane.
+        call = tvm.backend.cuda.op.cuda_func_call(
+            function, *operands, source_code="", return_type=type_name(dtype, lanes)
+        )
+        return self.let(call, dtype, lanes)
+
+    def bitcast(self, value: Value, dtype: DType) -> Value:
+        if value.dtype in _REINTERPRET and value.dtype != dtype:
+            bits, function, _ = _REINTERPRET[value.dtype]
+            return self.call(function, bits, value).cast(dtype)
+        if dtype in _REINTERPRET and value.dtype != dtype:
+            bits, _, function = _REINTERPRET[dtype]
+            return self.call(function, dtype, value.cast(bits))
+        return value.cast(dtype)
+
+
+class ScalarEmitter(Emitter):
+    code: CudaCode
+
+    def __init__(
+        self, nest: Nest, code: CudaCode, words: Mapping[str, Value], widths: Sequence[int]
+    ) -> None:
+        super().__init__(nest, code, words, INT32 if nest.compact else INT64)
+        self.widths = dict(enumerate(widths))  # of the accesses that are sure to be aligned
+
+    def constant(self, node: Node) -> Value:
+        value = ir.value_of(node)
+        # TVM prints a double to 15 digits only, and needs a header for infinity and NaN.
+        if node.dtype == FLOAT64 or (node.dtype == FLOAT32 and not np.isfinite(value)):
+            bits = _REINTERPRET[node.dtype][0]
+            return self.code.bitcast(integer(int(value.view(bits)), bits), node.dtype)
+        return super().constant(node)
+
+    def instruction(self, node: Node, args: Sequence[Value]) -> Value | None:
+        op, dtype, code = node.op, node.dtype, self.code
+        if op == "cast":
+            halves = {(FLOAT16, FLOAT32): "from_half", (FLOAT32, FLOAT16): "to_half"}
+            function = halves.get((args[0].dtype, dtype))
+            return code.call(function, dtype, *args) if function else None
+        if op in ("max", "min") and dtype != BOOL:
+            a, b = args
+            wins = b < a if op == "max" else a < b
+            if dtype.kind == "f":
+                wins = ~(~wins & Value(tirx.EQ(a.tir, a.tir), BOOL))
+            return code.select(wins, a, b)
+        if dtype.kind in "iu" and op in _WRAPPING:  # in C, only unsigned arithmetic wraps
+            unsigned = UINT64 if dtype.itemsize == 8 else UINT32
+            result = Value(_WRAPPING[op](*(arg.cast(unsigned).tir for arg in args)), unsigned)
+            return code.let(result.cast(dtype).tir, dtype)
+        if dtype.kind != "f":
+            return None
+        if op == "mul":  # the one product that no compiler flag can fuse into a sum
+            return code.call("__fmul_rn" if dtype == FLOAT32 else "__dmul_rn", dtype, *args)
+        if op == "neg":
+            return code.call("-", dtype, *args)
+        name = node.attr if op == "libm" else _LIBRARY.get(op)
+        return code.call(name + "f" * (dtype == FLOAT32), dtype, *args) if name else None
+
+    def position(self, node: Node) -> Value:
+        start = integer(self.code.size(self.nest.operands[node.attr.operand].address, self.words))
+        return self.code.let(
+            (start.cast(node.dtype) + self._index(node).cast(node.dtype)).tir, node.dtype
+        )
+
+    def load(self, loads: Sequence[Node]) -> None:
+        direct = {node.attr: node for node in loads if not node.args}
+        for run in self._accesses(direct):
+            values = self._read(run[0].operand, self.index(run[0]), len(run))
+            self.known.update(zip((direct[place] for place in run), values, strict=True))
+        for node in loads:
+            if node.args:
+                (self.known[node],) = self._read(node.attr.operand, self._index(node), 1)
+
+    def store(self, stores: Sequence[Store]) -> None:
+        computed = self.evaluate([store.value for store in stores])
+        values = dict(zip((store.place for store in stores), computed, strict=True))
+        for run in self._accesses(values):
+            packed = self._pack([values[place] for place in run])
+            pointer = self._pointer(run[0].operand, self.index(run[0]), packed.dtype, packed.lanes)
+            self.code.run(tirx.call_extern("void", "__stwb", pointer, packed.tir))
+
+    def _index(self, node: Node) -> Value:
+        index = self.index(node.attr)
+        steps = self.nest.operands[node.attr.operand].gathered
+        for value, step in zip(self.evaluate(node.args), steps, strict=False):
+            index = index.cast(INT64) + value * self.code.size(step, self.words)
+        return index
+
+    def _accesses(self, wanted: Mapping[Place, object]) -> Iterator[list[Place]]:
+        """Runs of neighbours, each as long as its alignment allows."""
+        for run in places.runs(wanted):
+            while run:
+                width = self.widths.get(run[0].operand, 1)
+                while width > len(run) or sizes.split_constant(run[0].offset)[1] % width:
+                    width //= 2
+                yield run[:width]
+                run = run[width:]
+
+    def _pointer(self, operand: int, index: Value, word: DType, lanes: int) -> Any:
+        start = integer(self.code.size(self.nest.operands[operand].address, self.words))
+        address = start + index.cast(INT64) * self.nest.operands[operand].dtype.itemsize
+        pointer = tvm.ir.PointerType(tvm.ir.PrimType(type_name(word, lanes)), "global")
+        return tirx.reinterpret(pointer, address.tir)
+
+    def _read(self, operand: int, index: Value, count: int) -> list[Value]:
+        """Memory moves as unsigned words of up to 4 bytes, which are then taken apart."""
+        code, dtype = self.code, self.nest.operands[operand].dtype
+        size = dtype.itemsize
+        word = dtypes.integer("u", min(count * size, 4))
+        lanes = count * size // word.itemsize
+        loaded = code.call("__ldg", word, self._pointer(operand, index, word, lanes), lanes=lanes)
+        words = [code.shuffle([loaded], [lane]) for lane in range(lanes)]
+        if size == 8:
+            pairs = zip(words[::2], words[1::2], strict=True)
+            fields = [_joined([low.cast(UINT64), high.cast(UINT64)], 32) for low, high in pairs]
+        else:
+            shifts = range(0, 8 * word.itemsize, 8 * size)
+            fields = [_shifted(tirx.RShift, x, bits) for x in words for bits in shifts]
+        bits = dtypes.integer("u", size)
+        return [code.bitcast(code.let(field.cast(bits).tir, bits), dtype) for field in fields]
+
+    def _pack(self, values: Sequence[Value]) -> Value:
+        size = values[0].dtype.itemsize
+        fields = [self.code.bitcast(value, dtypes.integer("u", size)) for value in values]
+        if size == 8:
+            words = [
+                _shifted(tirx.RShift, x, bits).cast(UINT32) for x in fields for bits in (0, 32)
+            ]
+        else:
+            word = dtypes.integer("u", min(len(fields) * size, 4))
+            groups = (fields[n : n + 4 // size] for n in range(0, len(fields), 4 // size))
+            words = [_joined([x.cast(UINT32) for x in xs], 8 * size).cast(word) for xs in groups]
+        named = [self.code.let(word.tir, word.dtype) for word in words]
+        return self.code.shuffle(named, range(len(named)))
+
+
+def _shifted(shift: Any, x: Value, bits: int) -> Value:
+    return Value(shift(x.tir, integer(bits, x.dtype).tir), x.dtype) if bits else x
+
+
+def _joined(fields: Sequence[Value], bits: int) -> Value:
+    """The first field lowest."""
+    whole = fields[0]
+    for number, field in enumerate(fields[1:], 1):
+        whole = Value(
+            tirx.BitwiseOr(whole.tir, _shifted(tirx.LShift, field, number * bits).tir), whole.dtype
+        )
+    return whole

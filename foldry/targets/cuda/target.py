@@ -1,0 +1,97 @@
+"""An NVIDIA GPU as a target."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from foldry.compiler.kernel import Kernel
+from foldry.runtime import cuda, cuda_driver, variant
+from foldry.runtime.geometry import Geometry
+from foldry.runtime.plan import Plan
+from foldry.runtime.program import Program
+from foldry.runtime.variant import Binary, Facts
+from foldry.schedules import cuda as schedules
+from foldry.schedules import cuda_rule
+from foldry.schedules.cuda import CudaSchedule
+from foldry.sizes import Size, symbol
+
+OLDEST = 80
+
+
+@dataclass(frozen=True)
+class CudaTarget:
+    arch: str
+    schedule_type = CudaSchedule
+
+    @property
+    def device(self) -> cuda.Gpu:
+        return cuda.Gpu(f"cuda:{self.arch}")
+
+    def schedule(
+        self, kernel: Kernel, geometry: Geometry, pinned: CudaSchedule | None
+    ) -> CudaSchedule:
+        if pinned is None:
+            return cuda_rule.default(kernel, geometry)
+        return cuda_rule.fit(pinned, kernel, geometry)
+
+    def facts(self, kernel: Kernel, geometry: Geometry, schedule: CudaSchedule) -> Facts:
+        return schedules.facts(geometry, schedule)
+
+    def build(self, name: str, kernel: Kernel, facts: Facts, schedule: CudaSchedule) -> Binary:
+        from foldry.targets.cuda import build  # imports TVM
+
+        return build.binary(name, kernel, facts, schedule, self.arch)
+
+    def source(self, name: str, kernel: Kernel, facts: Facts, schedule: CudaSchedule) -> str:
+        from foldry.targets.cuda import build
+
+        return build.generate(name, kernel, facts, schedule)[0]
+
+    def needs(self, kernel: Kernel, facts: Facts, schedule: CudaSchedule) -> Iterator[Size]:
+        def multiple(size: Size, of: int) -> Size:
+            return size // of * of - size
+
+        lane = schedules.assign_facts(facts, schedule).lane
+        extent = symbol(variant.extent_name(lane))
+        if schedule.lanes > 1:
+            yield extent - schedule.lanes
+        if schedule.rows == "resident":
+            yield schedule.lanes * schedule.team * schedule.unroll - extent
+        if schedule.rows == "resident" or (schedule.outer and schedule.vector == "reduced"):
+            yield multiple(extent, schedule.lanes)
+        for operand, width in enumerate(schedule.widths):
+            if width > 1:
+                yield (
+                    symbol(variant.alignment_name(operand))
+                    - width * kernel.operands[operand].itemsize
+                )
+                steps = schedules.steps_to_align(facts.loops, operand, lane, schedule)
+                yield from (multiple(step, width) for step in steps)
+
+    def general(self, kernel: Kernel, facts: Facts) -> CudaSchedule:
+        return cuda_rule.GENERAL
+
+    def neighbours(
+        self, kernel: Kernel, geometry: Geometry, schedule: CudaSchedule
+    ) -> Iterable[CudaSchedule]:
+        return cuda_rule.neighbours(schedule)
+
+    def timer(self, program: Program, plan: Plan, examples: Sequence[Any]) -> Callable[[], float]:
+        return self.device.timer(program, plan, examples)
+
+    def machine(self) -> str:
+        return cuda_driver.device(0).name if cuda_driver.count() else self.device.name
+
+    def bandwidth(self, nbytes: int) -> float:
+        return cuda_driver.device(0).bandwidth
+
+
+def named(name: str) -> CudaTarget:
+    """Plain "cuda" is the first GPU's architecture, or the oldest supported if there is no GPU."""
+    if name == "cuda":
+        name = f"cuda:{cuda_driver.device(0).arch if cuda_driver.count() else f'sm_{OLDEST}'}"
+    match = re.fullmatch(r"cuda:(sm_(\d{2,3}))", name)
+    if not match or int(match[2]) < OLDEST:
+        raise ValueError(f"unknown target {name!r}: GPUs go from 'cuda:sm_{OLDEST}' up")
+    return CudaTarget(match[1])
