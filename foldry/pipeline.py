@@ -42,10 +42,15 @@ def compile(graph: Graph, target: str = "cpu", schedule: Any = None) -> Module:
     `schedule` pins one schedule for every kernel, or a list gives one (or None) for each.
     """
     module = lazy_module(graph, resolve(target), schedule)
+    plan_typical_call(module)
+    return module
+
+
+def plan_typical_call(module: Module) -> None:
+    """Has each kernel choose its schedule, and compile it."""
     program = module.program
     typical = dict.fromkeys(samples.size_names(program), TYPICAL_SIZE)
     make_plan(program, module.kernels, samples.dense_inputs(program, typical), checked=False)
-    return module
 
 
 def lazy_module(graph: Graph, target: Target, schedule: Any = None) -> Module:
@@ -152,16 +157,14 @@ def compiling(target: Target) -> Iterator[None]:
     with _compiling:
         try:
             yield
-            return
         except Exception as error:
             if debug.enabled() or not _arose_in_tvm(error):
                 raise
             reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-    # Raised out here, so that it does not carry TVM's traceback as its context.
-    raise unsupported(
-        f"this kernel on {target.device.name}",
-        f"code generation failed ({reason[:200]}); FOLDRY_DEBUG=1 shows the details",
-    )
+            raise unsupported(
+                f"this kernel on {target.device.name}",
+                f"code generation failed ({reason[:200]}); FOLDRY_DEBUG=1 shows the details",
+            ) from None
 
 
 def _arose_in_tvm(error: Exception) -> bool:

@@ -37,7 +37,7 @@ class Report:
                 trial.seconds and trial.seconds * 1e6,
                 self._speed(trial),
                 trial.outcome,
-                _changes(defaults[trial.kernel], trial.schedule) or trial.schedule,
+                changes(defaults[trial.kernel], trial.schedule) or trial.schedule,
             )
             for number, trial in enumerate(self.trials)
         ]
@@ -72,6 +72,6 @@ class Report:
         return self.traffic / trial.seconds / 1e9 if trial.seconds else None
 
 
-def _changes(default: Any, schedule: Any) -> str:
+def changes(default: Any, schedule: Any) -> str:
     before, after = dataclasses.asdict(default), dataclasses.asdict(schedule)
     return ", ".join(f"{name}={value!r}" for name, value in after.items() if value != before[name])

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from foldry import sizes
 from foldry.compiler.kernel import Kernel
-from foldry.compiler.residency import row_room
 from foldry.runtime.program import Role
 from foldry.runtime.variant import Facts, extent_name
-from foldry.schedules.cpu import SCRATCH_BYTES, CpuSchedule
-from foldry.schedules.profile import profile
+from foldry.schedules.cpu import CpuSchedule
+from foldry.schedules.cpu_rule import longest_resident_row
 from foldry.sizes import Size
 
 GENERAL = CpuSchedule("kept", lanes=1, unroll=1)
@@ -22,5 +21,4 @@ def needs(kernel: Kernel, facts: Facts, schedule: CpuSchedule) -> Iterator[Size]
     yield sizes.symbol(extent_name(lane)) - schedule.lanes
     if schedule.rows == "resident":
         (row,) = (n for n, role in rolled.items() if role == Role.REDUCED)
-        room = row_room(SCRATCH_BYTES, profile(kernel).kept_rows)
-        yield room // 8 - sizes.symbol(extent_name(row))
+        yield longest_resident_row(kernel) - sizes.symbol(extent_name(row))

@@ -1,0 +1,156 @@
+"""A program's loops as formulas of its named sizes, for dense arrays in C order.
+
+Python plans each call from the actual strides. C has no planner, so the loop forms that can arise
+are worked out here, each with the conditions under which it is right.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from foldry import sizes
+from foldry.dtypes import BOOL
+from foldry.pipeline import FusedKernel
+from foldry.runtime import samples, variant
+from foldry.runtime.geometry import Geometry, Loop
+from foldry.runtime.program import Program, Role, Step
+from foldry.runtime.variant import Facts, LoopFacts
+from foldry.schedules import cpu_rule
+from foldry.schedules.cpu import CpuSchedule, flattened_loops
+from foldry.schedules.profile import profile
+from foldry.sizes import Size
+from foldry.spec import Spec
+
+_WORTH_A_VARIANT = 2**15  # elements; smaller calls borrow the code of larger ones
+
+
+class Case(NamedTuple):
+    """One way to run a kernel."""
+
+    form: Geometry  # with a formula wherever a Geometry has a number
+    facts: Facts
+    schedule: CpuSchedule
+    margins: tuple[Size, ...]  # it is right where none of these is negative
+
+
+def buffers(program: Program) -> list[Spec]:
+    inputs = (each.spec for each in program.interface.inputs)
+    flags = (Spec((), BOOL) for _ in program.flags)
+    return [*inputs, *program.outputs, *flags, *program.temporaries]
+
+
+def cases(program: Program, step: Step, kernel: FusedKernel) -> dict[Case, list[dict[str, int]]]:
+    """Each case with the sizes that it was scheduled for. The last one is right for all sizes."""
+    raw = _raw_form(step, buffers(program))
+    formulas = (*variant.loop_words(raw).values(), *raw.offsets)
+    names = [*set[str]().union(*map(sizes.names, formulas))]
+    if not names:
+        return {_case(kernel, _simplified(raw, {}), {}): []}
+    points = {tuple((n, named[n]) for n in sorted(names)) for named in samples.named_sizes(program)}
+    found: dict[Case, list[dict[str, int]]] = {}
+    for named in map(dict, sorted(points)):
+        extents = [sizes.evaluate(loop.extent, named) for loop in raw.loops]
+        concrete = _evaluated(raw, named)
+        idle = any(concrete.count(role) == 1 for role in concrete.roles if role != Role.KEPT)
+        if sizes.product(extents) >= _WORTH_A_VARIANT and not idle:
+            found.setdefault(_case(kernel, _simplified(raw, named), named), []).append(named)
+
+    form = _simplified(raw, dict.fromkeys(names, 2))
+    loops = (
+        LoopFacts(int(role), None, tuple(0 if stride == 0 else None for stride in strides))
+        for role, _, strides in form.loops
+    )
+    facts = Facts(tuple(loops), step.gathered, compact=False, split=None)
+    return found | {Case(form, facts, kernel.target.general(kernel.kernel, facts), ()): []}
+
+
+def _case(kernel: FusedKernel, form: Geometry, named: Mapping[str, int]) -> Case:
+    geometry = _evaluated(form, named)
+    schedule = _for_a_small_stack(kernel.choose(geometry)[1], kernel, geometry)
+    facts = kernel.target.facts(kernel.kernel, geometry, schedule)
+    if not named:
+        return Case(form, facts, schedule, ())
+    facts = facts._replace(compact=False)  # one variant then serves every size
+    equal: list[Size] = [sizes.symbol(name) - 1 for name, value in named.items() if value == 1]
+    for fixed, loop in zip(facts.loops, form.loops, strict=True):
+        pairs = zip((fixed.extent, *fixed.strides), (loop.extent, *loop.strides), strict=True)
+        equal += [formula - number for number, formula in pairs if number is not None]
+    words = variant.loop_words(form)
+    needs = kernel.target.needs(kernel.kernel, facts, schedule)
+    margins = [
+        *(side for difference in equal for side in (difference, -difference)),
+        *(loop.extent - 1 for loop in form.loops),
+        *(sizes.evaluate(need, words, sizes.maximum) for need in needs),
+    ]
+    open_ones = (margin for margin in margins if not isinstance(margin, int))
+    return Case(form, facts, schedule, tuple(dict.fromkeys(open_ones)))
+
+
+def _for_a_small_stack(schedule: CpuSchedule, kernel: FusedKernel, loops: Geometry) -> CpuSchedule:
+    """An engine's threads may have as little as 128 KB, which resident rows would overrun."""
+    state = max(profile(kernel.kernel).state_bytes, 1) * schedule.lanes
+    for loop in flattened_loops(loops, schedule.flatten):
+        state *= loops.loops[loop].extent
+    return replace(
+        schedule,
+        rows="recomputed" if schedule.rows == "resident" else schedule.rows,
+        strip=min(schedule.strip, max(cpu_rule.STRIP_STATE_BYTES // state, 1)),
+    )
+
+
+def _raw_form(step: Step, specs: list[Spec]) -> Geometry:
+    """A loop for each axis."""
+    offsets: list[Any] = []
+    rows = []
+    for access in step.accesses:
+        units: list[Size] = [1]
+        if access.buffer is not None:
+            shape, dtype = specs[access.buffer].shape, specs[access.buffer].dtype
+            parts = dtype.itemsize // access.dtype.itemsize
+            units = [parts * sizes.product(shape[axis + 1 :]) for axis in range(len(shape))]
+        offset: Size = access.part
+        strides: list[Any] = [0] * (len(step.axes) + step.gathered)
+        for index, unit in zip(access.indices, units, strict=True):
+            offset += index.offset * unit
+            for counter, size in index.steps:
+                strides[counter] += size * unit
+        offsets.append(offset)
+        rows.append(strides)
+    columns = list(zip(*rows, strict=True))
+    extents: list[Any] = [axis.extent for axis in step.axes]
+    loops = tuple(map(Loop, (int(axis.role) for axis in step.axes), extents, columns))
+    return Geometry(loops, tuple(offsets), tuple(columns[len(loops) :][::-1]))
+
+
+def _simplified(raw: Geometry, named: Mapping[str, int]) -> Geometry:
+    """Dropped, sorted and merged as for these sizes. Right whenever those that are 1 here are 1."""
+    form = _evaluated(raw, {n: 1 if size == 1 else sizes.symbol(n) for n, size in named.items()})
+    concrete = _evaluated(raw, named)
+    by_weight = sorted(range(len(raw.offsets)), key=concrete.footprint, reverse=True)
+
+    def outer_first(number: int) -> tuple[int, ...]:
+        role, _, strides = concrete.loops[number]
+        return role, *(-abs(strides[operand]) for operand in by_weight)
+
+    def merged(role: int) -> Iterator[Loop]:
+        run = Loop(role, 1, (0,) * len(raw.offsets))
+        for loop in (form.loops[n] for n in sorted(form.of(role), key=outer_first)):
+            if loop.extent == 1:
+                continue
+            if run.extent == 1 or run.strides == tuple(s * loop.extent for s in loop.strides):
+                run = loop._replace(extent=run.extent * loop.extent)
+            else:
+                yield run
+                run = loop
+        yield run
+
+    roles = sorted({int(Role.KEPT), *form.roles})
+    return replace(form, loops=tuple(loop for role in roles for loop in merged(role)))
+
+
+def _evaluated(form: Geometry, named: Mapping[str, Size]) -> Geometry:
+    def values(formulas: tuple[Size, ...]) -> tuple[Any, ...]:
+        return tuple(sizes.evaluate(formula, named, sizes.maximum) for formula in formulas)
+
+    loops = (Loop(role, values((n,))[0], values(strides)) for role, n, strides in form.loops)
+    return Geometry(tuple(loops), values(form.offsets), tuple(map(values, form.gathered)))

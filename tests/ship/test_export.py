@@ -1,0 +1,199 @@
+import ctypes
+import io
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import foldry
+from foldry import Spec, trace
+from foldry.export.c import export_c
+
+REDUCTIONS = {
+    "mean": lambda x: x.mean(1),
+    "sum": lambda x: x.sum(1, dtype=x.dtype),
+    "max": lambda x: x.max(1),
+    "min": lambda x: x.min(1),
+    "prod": lambda x: x.prod(1, dtype=x.dtype),
+    "sum_of_squares": lambda x: (x * x).sum(1, dtype=x.dtype),
+    "all": lambda x: x.all(1),
+}
+KERNELS = [(name, dtype) for name in REDUCTIONS for dtype in ("float32", "int32")]
+C_TYPES = {"float32": "float", "float64": "double", "int32": "int32_t", "bool": "bool"}
+# Along rows, along columns, split, ragged, shorter than a vector, and empty.
+SHAPES = [
+    (1, 1, 1), (37, 301, 1), (1, 200_003, 1), (1, 2500, 67), (5, 33, 129), (4000, 3, 1),
+    (70, 50, 3), (9, 2, 5), (3, 1, 40), (0, 4, 2), (2, 0, 3),
+]  # fmt: skip
+STRICT = ["-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
+
+
+def sample(name, dtype, shape, rng):
+    if name == "prod":  # mostly ones, so that a long product stays finite and exact
+        factors = rng.choice([-1, 2, 3] if dtype == "int32" else [-1, 2, 0.5], shape)
+        return np.where(rng.random(shape) * shape[1] < 12, factors, 1).astype(dtype)
+    x = rng.integers(-(2**31), 2**31, shape) if dtype == "int32" else rng.standard_normal(shape)
+    return np.where(rng.random(shape) * shape[1] < 0.7, 0, x).astype(dtype)
+
+
+@pytest.mark.parametrize("target", ["cpu", "aarch64"])
+def test_an_engine_runs_the_reductions_on_its_own_threads(target, tool, tmp_path):
+    cross = target == "aarch64"
+    compiler = tool("aarch64-linux-gnu-gcc" if cross else "gcc")
+    emulator = [tool("qemu-aarch64")] if cross else []
+    graphs = {
+        f"reduce_{name}_{dtype}": trace(REDUCTIONS[name], Spec(("outer", "axis", "inner"), dtype))
+        for name, dtype in KERNELS
+    }
+    export_c(graphs, tmp_path / "reduce.o", target)
+    types = [graph.outputs[0].spec.dtype for graph in graphs.values()]
+    listed = (f"KERNEL({name}, {C_TYPES[t.name]})\n" for name, t in zip(graphs, types, strict=True))
+    (tmp_path / "kernels.inc").write_text("".join(listed))
+    engine = Path(__file__).with_name("engine.c")
+    link = [compiler, *STRICT, "-I.", engine, "reduce.o", "-static", "-pthread", "-lm", "-oengine"]
+    subprocess.run(link, cwd=tmp_path, check=True)
+
+    rng = np.random.default_rng(0)
+    calls = [(n, sample(*kernel, s, rng)) for n, kernel in enumerate(KERNELS) for s in SHAPES]
+    requests = b"".join(
+        np.array([n, *x.shape, threads, x.nbytes]).tobytes() + x.tobytes()
+        for n, x in calls
+        for threads in (1, 3)
+    )
+    answers = io.BytesIO(subprocess.check_output([*emulator, tmp_path / "engine"], input=requests))
+
+    def answer(dtype):
+        if np.frombuffer(answers.read(8), np.int64)[0]:
+            return None
+        shape = np.frombuffer(answers.read(16), np.int64)
+        return np.frombuffer(answers.read(shape.prod() * dtype.itemsize), dtype).reshape(shape)
+
+    for n, x in calls:
+        name, where = KERNELS[n][0], f"{KERNELS[n]} of {x.shape}"
+        alone, shared = answer(types[n]), answer(types[n])
+        if x.shape[1] == 0 and name in ("max", "min"):
+            assert alone is None and shared is None, where
+            continue
+        assert alone.tobytes() == shared.tobytes(), where
+        if x.shape[1] == 0 and name == "mean":
+            assert alone.shape == (2, 3) and np.isnan(alone).all(), where
+        elif name in ("mean", "sum", "sum_of_squares") and alone.dtype.kind == "f":
+            wide = x.astype(np.float64)
+            error = np.abs(alone - REDUCTIONS[name](wide))
+            assert (error <= 2e-6 * REDUCTIONS[name](np.abs(wide))).all(), where
+        else:
+            np.testing.assert_array_equal(alone, REDUCTIONS[name](x), where, strict=True)
+
+
+@pytest.fixture
+def library(tool, tmp_path):
+    def build(graphs):
+        export_c(graphs, tmp_path / "k.o")
+        (tmp_path / "use.c").write_text('#include "k.h"\n#include "k.h"\n')
+        link = [tool("gcc"), *STRICT, "-shared", "use.c", "k.o", "-lm", "-Wl,-z,defs", "-ok.so"]
+        subprocess.run(link, cwd=tmp_path, check=True)
+        return ctypes.CDLL(str(tmp_path / "k.so"))
+
+    return build
+
+
+def run(library, name, arguments, sizes, threads=3):
+    """Takes the shares one after another and backwards, as a busy engine might."""
+    sizes = list(map(ctypes.c_int64, sizes))
+    workspace = np.full(max(library[f"{name}_workspace_size"](*sizes), 0), 0xFF, np.uint8)
+    words = [x.ctypes if isinstance(x, np.ndarray) else x for x in (*arguments, *sizes, workspace)]
+    phases = max(library[f"{name}_phases"](*sizes), 1)
+    return max(
+        library[name](*words, phase, tid, threads)
+        for phase in range(phases)
+        for tid in reversed(range(threads))
+    )
+
+
+def test_several_kernels_with_numbers_and_captured_arrays(library):
+    weights = np.linspace(0, 1, 24, dtype=np.float32)
+
+    def score(x, scale, shift):
+        centred = (x - x.mean(0)) * weights * scale
+        return np.exp(centred).sum(1) + shift, centred[:, ::-1].argmax(1)
+
+    graph = trace(score, Spec(("n", 24)), 0.5, np.float32(1))
+    assert len(foldry.compile(graph).kernels) > 1
+    exported = library(graph)
+    for n in (2, 77, 9000):
+        x = np.random.default_rng(n).standard_normal((n, 24), np.float32)
+        outputs = np.empty(n, np.float32), np.empty(n, np.int64)
+        numbers = ctypes.c_double(0.25), ctypes.c_float(3)
+        assert run(exported, "foldry_score", [x, *numbers, *outputs], [n]) == 0
+        expected = score(x.astype(np.float64), 0.25, 3)
+        np.testing.assert_allclose(outputs[0], expected[0], rtol=2e-6)
+        np.testing.assert_array_equal(outputs[1], expected[1])
+
+
+def test_failures_come_back_as_the_statuses_in_the_header(library, tmp_path):
+    exported = library({"pick": trace(lambda x, i: x[i].max(), Spec((5,)), Spec(("n",), "int64"))})
+    x, out = np.arange(5, dtype=np.float32), np.empty((), np.float32)
+
+    def status(indices, threads=1):
+        return run(exported, "pick", [x, np.array(indices, int), out], [len(indices)], threads)
+
+    def meaning(status):
+        lines = (tmp_path / "k.h").read_text().splitlines()
+        return next(line for line in lines if line.startswith(f" *   {status}: "))
+
+    assert status([1, -2, 0], threads=2) == 0 and out == 3
+    assert "out of bounds" in meaning(status([1, 5]))
+    assert "zero-size" in meaning(status([]))
+    assert run(exported, "pick", [x, x, out], [-1]) == 1
+    for tid, threads in [(-1, 1), (1, 1), (0, 0)]:
+        assert (
+            exported.pick(
+                x.ctypes, x.ctypes, out.ctypes, ctypes.c_int64(1), x.ctypes, 0, tid, threads
+            )
+            == 1
+        )
+
+
+def test_static_shapes_and_complex_numbers(library):
+    z = np.random.default_rng(0).standard_normal((6, 40, 2)).view(np.complex128)[..., 0]
+    out = np.empty(6, np.complex128)
+    exported = library({"total": trace(lambda z: z[:, 1:].sum(1), z)})
+    assert run(exported, "total", [z, out], []) == 0
+    np.testing.assert_allclose(out, z[:, 1:].sum(1), rtol=1e-13)
+
+
+def test_users_names_stay_text(library, tmp_path):
+    def f(tid, int, more):
+        return (tid + int + more["*/ #error ??/"]).sum()
+
+    f.__name__ = "f(); */ é"
+    spec = Spec(("*/\n#error",))
+    exported = library(trace(f, spec, spec, {"*/ #error ??/": spec}))
+    ones, out = np.ones(50, np.float32), np.empty((), np.float32)
+    assert run(exported, "foldry_f", [ones, ones, ones, out], [50]) == 0 and out == 150
+
+
+def test_two_exports_link_into_one_program(tool, tmp_path):
+    for name in "ab":
+        export_c({name: trace(np.sum, Spec((64,)))}, tmp_path / f"{name}.o")
+    subprocess.run([tool("gcc"), "-shared", "a.o", "b.o", "-oab.so"], cwd=tmp_path, check=True)
+    symbols = subprocess.check_output(
+        [tool("nm"), "-gj", "--defined-only", tmp_path / "a.o"], text=True
+    )
+    assert symbols.split() == ["a", "a_output_shape", "a_phases", "a_workspace_size"]
+
+
+@pytest.mark.parametrize(
+    ("names", "file", "message"),
+    [
+        (["a b"], "k.o", "cannot be the name of a C function"),
+        (["float"], "k.o", "cannot be the name of a C function"),
+        (["k", "k_phases"], "k.o", "would be called k_phases"),
+        (["k"], "k.h", "must end in .o"),
+    ],
+)
+def test_refusals_write_nothing(names, file, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        export_c(dict.fromkeys(names, trace(np.sum, Spec((4,)))), tmp_path / file)
+    assert not list(tmp_path.iterdir())
