@@ -1,5 +1,6 @@
 """Noticing when something that a function reads from its surroundings has changed."""
 
+import contextlib
 import dis
 import functools
 import inspect
@@ -34,12 +35,17 @@ class Guards:
     `holds()` tells whether a graph traced now would still be right, and is compiled to a single
     expression since it runs on every call. `trivial` is true if there is nothing to check, and
     `volatile` if `holds()` never can be.
+
+    An array too large to watch makes it volatile, since NumPy may have computed with it unseen.
+    With `lifts`, those that only `fn` itself names are left unwatched, and listed in `lifted`: the
+    function must then be traced with tracers in their place.
     """
 
-    __slots__ = ("holds", "trivial", "volatile")
+    __slots__ = ("holds", "lifted", "trivial", "volatile")
 
-    def __init__(self, fn: Callable[..., Any], *others: Any) -> None:
-        survey = _Survey(fn, *others)
+    def __init__(self, fn: Callable[..., Any], *others: Any, lifts: bool = False) -> None:
+        survey = _Survey(fn, others, lifts)
+        self.lifted = {} if survey.is_volatile else survey.lifted
         conditions = ["False"] if survey.is_volatile else survey.conditions
         source = (
             "def holds():\n"
@@ -59,7 +65,8 @@ class _Survey:
     new objects nor new names turn up.
     """
 
-    def __init__(self, fn: Callable[..., Any], *others: Any) -> None:
+    def __init__(self, fn: Callable[..., Any], others: tuple[Any, ...], lifts: bool) -> None:
+        self.lifted: dict[str, Any] = {}
         self.conditions: list[str] = []
         self.scope: dict[str, Any] = {}
         self.is_volatile = False
@@ -69,11 +76,23 @@ class _Survey:
         self._pending = [fn, *others]
         # A function from an installed package has that package's globals to be watched.
         self._home = _package(getattr(inspect.unwrap(fn), "__module__", None))
+        if lifts and isinstance(fn, types.FunctionType) and self._is_users(fn):
+            self._lift_arrays(fn)
         while self._pending and not self.is_volatile:
             self._visit(self._pending.pop())
             if not self._pending:
                 for owner, followed in self._owners:
                     self._follow_attributes(owner, followed)
+
+    def _lift_arrays(self, fn: types.FunctionType) -> None:
+        """Follow the function's own bindings, but not on to the large arrays that they hold."""
+        self.lifted = _large_arrays_named_by(fn)
+        if self.lifted:
+            self._pending[0] = None  # not marked as seen: a call to itself would read the originals
+            self._visit_function(fn)
+        for x in self.lifted.values():
+            del self._pending[[each is x for each in self._pending].index(True)]
+            self._expect("{0}.shape == {1} and {0}.dtype == {2}", x, x.shape, x.dtype)
 
     def _expect(self, template: str, *values: Any) -> None:
         names = [f"_{id(value)}" for value in values]
@@ -211,6 +230,24 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _instructions(constant)
+
+
+def _large_arrays_named_by(fn: types.FunctionType) -> dict[str, Any]:
+    """By global or free name. Nothing, if a copy of the function would not behave the same."""
+    code = fn.__code__
+    named = {}
+    for instruction in _instructions(code):
+        action, _, scope = instruction.opname.partition("_")
+        name = instruction.argval
+        if scope == "GLOBAL" or (scope == "DEREF" and name in code.co_freevars):
+            if action != "LOAD" or (scope == "GLOBAL" and name in code.co_freevars):
+                return {}
+            named[name] = fn.__globals__.get(name) if scope == "GLOBAL" else None
+    for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # an empty cell
+            named[name] = cell.cell_contents
+    plain = (np.ndarray, np.memmap)
+    return {name: x for name, x in named.items() if type(x) in plain and _is_volatile(x)}
 
 
 def _same_items(items: Any, before: tuple[Any, ...]) -> bool:

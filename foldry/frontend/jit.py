@@ -1,5 +1,6 @@
 """`jit`: traces, compiles and launches a function the first time it meets each kind of call."""
 
+import contextlib
 import dataclasses
 import functools
 import sys
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, overload
 from foldry import pipeline, trees
 from foldry.compiler.graph import Graph
 from foldry.frontend.guards import Guards
+from foldry.frontend.operands import lift
 from foldry.frontend.recording import is_tracing
 from foldry.frontend.scipy_spelling import redirected
 from foldry.frontend.trace import trace, trace_hiding_sizes
@@ -21,6 +23,9 @@ from foldry.spec import Spec
 from foldry.targets.names import resolve
 from foldry.targets.target import Target
 from foldry.trees import Branch, Fixed, Outline
+
+# Numbers are arguments of the kernels up to this many. More, as in a list of data, are constants.
+MOST_NUMBERS = 64
 
 
 class _Traced(NamedTuple):
@@ -71,19 +76,37 @@ class Jit(Dispatcher):
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_tracing():
             return redirected(self._fn)(*args, **kwargs)
-        if "dask.array" in sys.modules and any(
-            map(arrays.is_lazy, trees.flatten((args, kwargs), arrays.is_leaf)[0])
-        ):
+        return super()._dispatch(args, kwargs)
+
+    def _resolve(self, /, *args: Any, **kwargs: Any) -> Any:
+        leaves, outline = trees.flatten((args, kwargs), arrays.is_leaf)
+        if any(map(arrays.is_lazy, leaves)):
             from foldry.frontend.dask import lazy_call  # here, since Dask is optional
 
             return lazy_call(self._fn, self._target or "cpu", args, kwargs)
-        return super()._dispatch(args, kwargs)
+        if sum(map(arrays.is_number, leaves)) <= MOST_NUMBERS:
+            return self._launch(args, kwargs, leaves, outline)
+        marks = (Fixed(x) if arrays.is_number(x) else None for x in leaves)
+        given = [x for x in leaves if not arrays.is_number(x)]
+        return self._call_once(trees.with_leaves(outline, marks), given)
+
+    def _call_once(self, arguments: Outline, given: list[Any]) -> Any:
+        """Trace and launch without remembering, for arguments that are unlikely to come again."""
+
+        def fn(*tracers: Any) -> Any:
+            args, kwargs = trees.unflatten(arguments, iter(tracers))
+            return redirected(self._fn)(*args, **kwargs)
+
+        graph = trace(fn, *given)
+        adopted = list(map(arrays.adopt, given))
+        module = _module(graph, self._target_for([*adopted, *map(arrays.adopt, graph.captured)]))
+        return module.bind(given, graph.captured)(*adopted)
 
     def _prepare(self, outline: Outline, leaves: list[Any], adopted: list[Any]) -> Prepared:
         graph, inputs, fixed, guards, modules = self._trace(outline, leaves, adopted)
         target = self._target_for([*adopted, *map(arrays.adopt, graph.captured)])
         if target not in modules:
-            modules[target] = _shared_module(dataclasses.replace(graph, captured=()), target)
+            modules[target] = _module(graph, target)
         call = modules[target].bind([leaves[number] for number in inputs], graph.captured)
         return Prepared(call, inputs, fixed, None if guards.trivial else guards.holds)
 
@@ -95,21 +118,27 @@ class Jit(Dispatcher):
         guards = known.guards if isinstance(known, _Traced) else known
         if guards is None or not guards.holds():
             if guards is None or not guards.volatile:
-                guards = Guards(self._fn, *_fixed_values(outline))
+                guards = Guards(self._fn, *_fixed_values(outline), lifts=True)
             if not isinstance(known, Guards):
                 known = None
+        fn = _lifting(self._fn, guards.lifted) if guards.lifted else self._fn
         if known is None:
             specs = (
                 x if arrays.is_number(x) else Spec(*kind)
                 for x, kind in zip(leaves, kinds, strict=True)
             )
-            if graph := trace_hiding_sizes(self._fn, *trees.unflatten(outline, specs)):
+            if graph := trace_hiding_sizes(fn, *trees.unflatten(outline, specs)):
                 known = _traced(graph, outline, leaves, guards)
                 self._for_any_size.put(key, known, leaves, known.fixed)
         if isinstance(known, _Traced):
             return known
         args, kwargs = trees.unflatten(outline, iter(leaves))
-        traced = _traced(trace(self._fn, *args, **kwargs), outline, leaves, guards)
+        graph = None
+        if guards.lifted:
+            with contextlib.suppress(Exception):  # it does with them what only NumPy can
+                graph = trace(fn, *args, **kwargs)
+            guards = guards if graph else Guards(self._fn, *_fixed_values(outline))
+        traced = _traced(graph or trace(self._fn, *args, **kwargs), outline, leaves, guards)
         self._for_any_size.put(key, guards, leaves, traced.fixed)
         return traced
 
@@ -127,6 +156,10 @@ def jit(fn: Callable[..., Any] | None = None, /, *, target: str | None = None) -
     return functools.partial(Jit, target=target) if fn is None else Jit(fn, target)
 
 
+def _module(graph: Graph, target: Target) -> Module:
+    return _shared_module(dataclasses.replace(graph, captured=()), target)
+
+
 @functools.lru_cache(maxsize=256)
 def _shared_module(graph: Graph, target: Target) -> Module:
     """Tracing again mostly gives a graph that has been seen, which need not be fused again."""
@@ -137,6 +170,25 @@ def _traced(graph: Graph, outline: Outline, leaves: list[Any], guards: Guards) -
     sorted_leaves = sort_leaves(graph.interface.arguments, outline, leaves)
     assert sorted_leaves is not None
     return _Traced(graph, *sorted_leaves, guards, {})
+
+
+def _lifting(fn: Any, named: dict[str, Any]) -> Callable[..., Any]:
+    """`fn`, with tracers for these of its global and free names."""
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        tracers, free = {name: lift(x) for name, x in named.items()}, fn.__code__.co_freevars
+        cells = tuple(
+            types.CellType(tracers.pop(name)) if name in tracers else cell
+            for name, cell in zip(free, fn.__closure__ or (), strict=True)
+        )
+        copy = types.FunctionType(
+            fn.__code__, fn.__globals__ | tracers, None, fn.__defaults__, cells
+        )
+        copy.__kwdefaults__ = fn.__kwdefaults__
+        return redirected(copy)(*args, **kwargs)
+
+    return call
 
 
 def _with_hidden_sizes(adopted: list[Any]) -> Iterator[Any]:

@@ -42,10 +42,10 @@ class Host:
 def _launcher(program: Program, plan: Plan, given_outputs: bool) -> Callable[..., Any]:
     allocations = plan.allocations[len(program.outputs) if given_outputs else 0 :]
     allocators = [memory.allocator(*layout[:3]) for layout in allocations]
-    finish = _finisher(program, given_outputs)
+    finish = finisher(program, given_outputs)
     if not debug.enabled():
-        return _runner(plan.launches, allocators, finish)
-    runners = [_runner([launch], (), list) for launch in plan.launches]
+        return runner(plan.launches, allocators, finish)
+    runners = [runner([launch], (), list) for launch in plan.launches]
 
     def timed(*args: Any) -> Any:
         made = [allocate() for allocate in allocators]
@@ -58,7 +58,7 @@ def _launcher(program: Program, plan: Plan, given_outputs: bool) -> Callable[...
     return timed
 
 
-def _finisher(program: Program, given_outputs: bool) -> Callable[[list[Any]], Any]:
+def finisher(program: Program, given_outputs: bool) -> Callable[[list[Any]], Any]:
     """From a call's allocations to what it returns."""
     count = 0 if given_outputs else len(program.outputs)
     if count == 1 and not program.flags:
@@ -74,11 +74,12 @@ def _finisher(program: Program, given_outputs: bool) -> Callable[[list[Any]], An
     return finish
 
 
-def _runner(
+def runner(
     launches: Sequence[Launch],
     allocators: Sequence[Callable[[], Any]],
     finish: Callable[[list[Any]], Any],
 ) -> Callable[..., Any]:
+    """A function that allocates, runs the launches in turn, and returns `finish` of the former."""
     jobs = []
     for launch in launches:
         passes = launch.binary.passes

@@ -120,7 +120,12 @@ class Dispatcher(ABC):
         return (self._shortcuts.retry if self._shortcuts else self._resolve)(*args, **kwargs)
 
     def _resolve(self, /, *args: Any, **kwargs: Any) -> Any:
-        leaves, outline = trees.flatten((args, kwargs), arrays.is_leaf)
+        """For the calls that native code does not know."""
+        return self._launch(args, kwargs, *trees.flatten((args, kwargs), arrays.is_leaf))
+
+    def _launch(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], leaves: list[Any], outline: Outline
+    ) -> Any:
         adopted = list(map(arrays.adopt, leaves))
         key = (outline, *map(type, leaves), *map(arrays.signature, adopted))
         prepared = self._prepared.get(key, leaves)

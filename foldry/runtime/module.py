@@ -1,9 +1,12 @@
 """A compiled graph, ready to call."""
 
+import copy
 import inspect
 import operator
 import os
+import tempfile
 from collections.abc import Callable, Container, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -84,7 +87,15 @@ class Module(Dispatcher):
         return f"<foldry.Module {self.program.interface.name} for {self.target}>"
 
     def __reduce__(self) -> Any:
-        return type(self), (self.program, self.kernels, self.device, self.captured)
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(path := Path(folder, "module"))
+            return _unpickle, (path.read_bytes(),)
+
+    def __copy__(self) -> "Module":
+        return Module(self.program, self.kernels, self.device, self.captured)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Module":
+        return Module(self.program, self.kernels, self.device, copy.deepcopy(self.captured, memo))
 
     def plan(self, examples: Sequence[Any]) -> Plan:
         """For adopted inputs, followed by the outputs if the caller gives those."""
@@ -211,6 +222,14 @@ class Module(Dispatcher):
 
 
 _SIGNATURE = inspect.signature(lambda *args, out=None, **kwargs: None)
+
+
+def _unpickle(saved: bytes) -> Module:
+    from foldry.runtime import saving
+
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "module")).write_bytes(saved)
+        return saving.load(path)
 
 
 class _Name(str):
