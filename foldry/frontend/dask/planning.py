@@ -108,7 +108,7 @@ class Planner:
         }
 
     def _sliced(self, view: Node, source: Any) -> Node:
-        """Dask slices, which reads only the chunks it must; transposes and broadcasts stay fused."""
+        """Dask slices, reading only the chunks it must; transposes and broadcasts stay fused."""
         shape = chunking.known(view.shape)
         if 0 in shape:
             return graph.broadcast_to(ir.const(0, view.dtype), shape)

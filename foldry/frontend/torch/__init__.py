@@ -1,0 +1,42 @@
+"""The `torch.compile` backend: regions round reductions become kernels; torch runs the rest."""
+
+import collections
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from functorch.compile import make_boxed_func
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+
+from foldry.frontend.torch import operators, regions
+from foldry.frontend.torch.fusing import fused
+
+# How many reductions were "taken" and "left" to torch, over all the graphs of this process.
+reductions: collections.Counter[str] = collections.Counter()
+
+_log = logging.getLogger(__name__)
+
+
+def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+    """AOTAutograd gives forward and backward graphs of ATen operators, free of mutation.
+
+    Nothing is decomposed, so whatever is not taken still runs as the kernel that eager mode uses.
+    """
+    return aot_autograd(fw_compiler=_compile)(module, example_inputs)
+
+
+def _compile(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+    present = sum(map(operators.is_reduction, module.graph.nodes))
+    calls: dict[regions.Region, Callable[..., Any]] = {}
+    for region in regions.find(module.graph):
+        outcome = fused(region)
+        names = ", ".join(node.name for node in region.nodes)
+        if isinstance(outcome, str):
+            _log.info("left %s: %s", names, outcome)
+        else:
+            _log.info("took %s", names)
+            calls[region] = outcome
+    taken = sum(operators.is_reduction(node) for region in calls for node in region.nodes)
+    reductions.update(taken=taken, left=present - taken)
+    return make_boxed_func(fx.GraphModule(module, regions.replace(module.graph, calls)).forward)

@@ -1,0 +1,144 @@
+"""Turns a region into a function from tensors to tensors, if that will be quicker than torch."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from foldry import pipeline, sizes
+from foldry.compiler import ir
+from foldry.compiler.graph import Graph
+from foldry.errors import UnsupportedError
+from foldry.frontend.torch import operators, values
+from foldry.frontend.torch.regions import Region
+from foldry.frontend.trace import trace
+from foldry.frontend.views import permuted
+from foldry.runtime import arrays, native, pool
+from foldry.runtime.module import Module
+from foldry.runtime.program import Program
+from foldry.targets.names import resolve
+
+# Fixed costs, as the bytes that could be moved in the same time: about 40,000 a microsecond.
+OPERATOR_BYTES = 80_000  # to call one of torch's operators
+REGION_BYTES = 250_000  # to call a region
+TENSOR_BYTES = 30_000  # to pass one tensor into or out of it
+
+
+def fused(region: Region) -> Callable[..., Any] | str:
+    """The function, or the reason to leave the region to torch."""
+    orders = [_memory_order(values.example(node)) for node in region.outputs]
+    if None in orders or not orders:
+        return "a result is unused, or has gaps in its memory"
+    try:
+        graph = _traced(region, orders)
+    except (UnsupportedError, ValueError, OverflowError) as error:
+        return str(error)
+    module = _shared_module(graph)
+    ours, theirs = _cost(region, module.program), _cost_in_torch(region)
+    if ours > theirs:
+        return f"fused it would cost {ours:,} bytes of traffic, against {theirs:,}"
+    examples = map(values.example, region.inputs)
+    return _caller(module, [values.NUMBERS.get(type(x), arrays.adopt) for x in examples], orders)
+
+
+def _memory_order(x: Any) -> tuple[int, ...] | None:
+    """The axes, outermost first. Later operators have been traced for just these strides."""
+    shape, strides = (list(map(values.typical, each)) for each in (x.shape, x.stride()))
+    long = [axis for axis in range(x.ndim) if shape[axis] > 1]
+    moved = iter(sorted(long, key=lambda axis: -strides[axis]))
+    order = tuple(next(moved) if axis in long else axis for axis in range(x.ndim))
+    step = 1
+    for axis in reversed(order):
+        if axis in long and strides[axis] != step:
+            return None
+        step *= shape[axis]
+    return order
+
+
+def _traced(region: Region, orders: Sequence[Any]) -> Graph:
+    def torch_region(*inputs: Any) -> Any:
+        known = dict(zip(region.inputs, inputs, strict=True))
+        for node in region.nodes:
+            known[node] = operators.apply(node, known)
+        return [permuted(known[x], order) for x, order in zip(region.outputs, orders, strict=True)]
+
+    specs = [
+        values.NUMBERS[type(x)](0) if type(x) in values.NUMBERS else values.spec_of(x)
+        for x in map(values.example, region.inputs)
+    ]
+    graph = trace(torch_region, *specs)
+    inputs = graph.interface.inputs
+    given = {size for _, spec, _ in inputs for size in spec.shape}
+    needed = {size for node in ir.walk(graph.roots) for size in node.shape}
+    if len(inputs) != len(specs) or not all(isinstance(size, int) for size in needed - given):
+        raise UnsupportedError("it needs a size or a number that changes from call to call")
+    return graph
+
+
+@functools.lru_cache(maxsize=256)
+def _shared_module(graph: Graph) -> Module:
+    """A model's layers have equal regions, which then plan each new shape just once."""
+    return pipeline.lazy_module(graph, resolve("cpu"))
+
+
+def _cost(region: Region, program: Program) -> int:
+    """Each kernel moves each array that it touches once."""
+    examples = [values.example(node) for node in (*region.inputs, *region.outputs)]
+    nbytes = [0 if type(x) in values.NUMBERS else values.typical_bytes(x) for x in examples]
+    named = {
+        str(name): values.typical(size)
+        for node in region.inputs
+        for x in values.tensors(node)
+        for name, size in zip(values.spec_of(x).shape, x.shape, strict=True)
+    }
+    nbytes += [1] * len(program.flags)
+    for spec in program.temporaries:
+        nbytes.append(sizes.evaluate(sizes.product(spec.shape), named) * spec.dtype.itemsize)
+    touched = ({access.buffer for access in step.accesses} for step in program.steps)
+    traffic = sum(nbytes[n] for buffers in touched for n in buffers if n is not None)
+    return traffic + REGION_BYTES + TENSOR_BYTES * len(examples)
+
+
+def _cost_in_torch(region: Region) -> int:
+    cost = 0
+    for node in region.nodes:
+        if passes := operators.passes_in_torch(node):
+            read = [x for operand in operators.operands_of(node) for x in values.tensors(operand)]
+            moved = [*read * passes, *values.tensors(node)]
+            cost += OPERATOR_BYTES + sum(map(values.typical_bytes, moved))
+    return cost
+
+
+def _caller(
+    module: Module, adopters: Sequence[Callable[[Any], Any]], orders: Sequence[Any]
+) -> Callable[..., Any]:
+    restoring = [
+        None if list(order) == sorted(order) else np.argsort(order).tolist() for order in orders
+    ]
+    state, parallel = native.pool_state(), _openmp_parallel()
+
+    def foldry_region(*inputs: Any) -> list[Any]:
+        # torch's workers spin between its operators, and would keep the cores from foldry's.
+        state[pool.OPENMP] = parallel
+        try:
+            results = module(*[adopt(x) for adopt, x in zip(adopters, inputs, strict=True)])
+        finally:
+            state[pool.OPENMP] = 0
+        tensors = (arrays.as_tensor(x).contiguous() for x in results)
+        return [
+            x if axes is None else x.permute(axes)
+            for x, axes in zip(tensors, restoring, strict=True)
+        ]
+
+    return foldry_region
+
+
+@functools.cache
+def _openmp_parallel() -> int:
+    """The address of the function that runs a job on torch's threads; 0 without OpenMP."""
+    if not torch.backends.openmp.is_available():
+        return 0
+    return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
