@@ -122,6 +122,11 @@ def embed(tokens, mask):
     return pooled / np.maximum(np.linalg.norm(pooled, axis=1, keepdims=True), 1e-12)
 
 
+def masked_exponentials(x, keep):
+    top = x.max(1, keepdims=True, where=keep, initial=-np.inf)
+    return np.exp(x - top).sum(1, where=keep)
+
+
 def nan_summary(x, axis=0):
     return tuple(f(x, axis=axis) for f in (np.nanmean, np.nanstd, np.nanmin, np.nanmax))
 
@@ -295,6 +300,12 @@ _SPECIALS = [
         "special-log-softmax",
         lambda x: foldry.log_softmax(x, 1),
         _spoiled(41, 133, values=(-np.inf,)),
+    ),
+    _case(
+        "special-masked-exponentials",
+        masked_exponentials,
+        _array(2, 70_001),
+        lambda _: np.tri(2, 70_001, -1, dtype="?"),
     ),
     _case("special-float16", lambda x: x.max(1), _spoiled(41, 133, dtype="f2")),
     _case("special-nan-summary", lambda x: nan_summary(x, 1), _spoiled(41, 133, values=(np.nan,))),

@@ -6,6 +6,7 @@ and whatever needs no rounding (copies, maxima, indices, integers) must be match
 """
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -50,12 +51,11 @@ class _Oracle(reference.Evaluator):
             error = self.compute(node, [args[0].error, *values[1:]])
             unsure = functools.reduce(np.add, (index.error for index in args[1:]), 0)
             return Bounded(value, np.asarray(error + unsure))
-        error = np.zeros(value.shape, self.precise)
-        for n, arg in enumerate(args):
-            if arg.error.any():
-                error = error + self._carried(node, values, value, n, arg.error)
+        error = self._carried(node, args, value)
         if node.op in ("select", "rare") and args[0].error.any():
             error = error + np.where(args[0].error > 0, args[1].error + args[2].error, 0)
+        elif node.op in ("select", "rare"):
+            error = np.where(values[0], args[1].error, args[2].error)
         if node.dtype not in dtypes.FLOATS:
             return Bounded(value, np.where(error > 0, np.inf, 0))
         if args and node.op not in _NEVER_ROUND:
@@ -66,25 +66,21 @@ class _Oracle(reference.Evaluator):
         value = values[0] if node.op == "cast" else self.compute(node, values)
         return np.asarray(value).astype(self.held_as(node.dtype))
 
-    def _carried(self, node, values, value, n, error):
-        """How far the result moves when operand `n` is off by `error`."""
-        x = values[n]
-        if x.dtype.kind == "f":
-            # Most functions turn or jump only at zero, and comparisons at their other operand.
-            turn = values[1 - n] if node.op == "eq" else 0
-            nearby = [x - error, x + error, np.where(abs(x - turn) < error, turn, x)]
-        else:
-            nearby = [np.where(error > 0, ~x, x)]
-        moves = [
-            _distance(
-                self._value(node, [*values[:n], np.where(error > 0, y, x), *values[n + 1 :]]), value
-            )
-            for y in nearby
-        ]
-        worst = functools.reduce(np.maximum, moves)
-        if node.op in ("select", "rare") or x.dtype == bool:
+    def _carried(self, node, args, value):
+        """How far the result moves when the operands are off by their errors."""
+        worst = np.zeros(value.shape, self.precise)
+        if not any(arg.error.any() for arg in args):
             return worst
-        return np.where(error == np.inf, np.inf, worst)
+        # Most functions turn or jump only at zero, and an equality at its other operand.
+        turns = [arg.value for arg in args[::-1]] if node.op == "eq" else [0] * len(args)
+        for moved in itertools.product(*map(_nearby, args, turns)):
+            worst = np.maximum(worst, _distance(self._value(node, list(moved)), value))
+        if node.op in ("sin", "cos", "tan"):
+            worst = np.where(args[0].error > 0.01, np.inf, worst)  # it may have turned in between
+        for x, error in args:
+            if x.dtype != bool and node.op not in ("select", "rare"):
+                worst = np.where(error == np.inf, np.inf, worst)
+        return worst
 
     def _fold(self, node, fields):
         reducer, axes = node.attr
@@ -128,6 +124,15 @@ class _Oracle(reference.Evaluator):
             own = np.where(np.isfinite(value), own, np.where(carried < np.inf, 0, np.inf))
             results.append(_in_range(value, own, field.dtype))
         return results
+
+
+def _nearby(operand, turn):
+    x, error = operand
+    if not error.any():
+        return [x]
+    if x.dtype.kind != "f":
+        return [x, np.where(error > 0, ~x, x)]
+    return [x - error, x + error, np.where(abs(x - turn) < error, turn, x)]
 
 
 def _distance(a, b):

@@ -67,7 +67,7 @@ def fuse(graph: Graph) -> tuple[Program, list[Fused]]:
                 temporaries.append(Spec(shape, source.node.dtype))
                 pending.append((source, homes[source]))
 
-    specs = [x.spec for x in (*graph.interface.inputs, *graph.outputs)]
+    specs = [x.spec for x in graph.interface.inputs] + [x.spec for x in graph.outputs]
     paired = {buffer for buffer, spec in enumerate(specs) if spec.dtype.kind == "c"}
     built = [_Builder(group, homes).build(paired) for group in _sibling_groups(jobs, homes)]
     program = Program(
@@ -121,6 +121,7 @@ def _sibling_groups(
     sorter.prepare()
     groups: list[list[_Job]] = []
     while ready := sorter.get_ready():
+        _align_maps(ready)
         readers: dict[Any, list[_Job]] = {}
         for job in ready:
             keys = _sharing_keys(job)
@@ -134,15 +135,32 @@ def _sibling_groups(
     return groups
 
 
+def _align_maps(jobs: Sequence[_Job]) -> None:
+    """Let `x + y` share the last pass of `rms_norm(x + y)`, by dividing its loops the same way."""
+    hosts = {
+        (frozenset(job.lowered.kept + job.lowered.reduced), read): job.lowered
+        for job in jobs
+        if job.lowered.per_element
+        for read in job.reads
+    }
+    for job in jobs:
+        lowered, loops = job.lowered, frozenset(job.lowered.kept)
+        host = next((hosts[loops, read] for read in job.reads if (loops, read) in hosts), None)
+        if host and not any(node.op == "reduce" for node in ir.walk([lowered.value])):
+            lowered.kept, lowered.reduced = host.kept, host.reduced
+
+
 def _sharing_keys(job: _Job) -> list[Any]:
     """Equal for two jobs that have the same loops and walk one array the same way."""
     kept, reduced = job.lowered.kept, job.lowered.reduced
     frame = tuple(tuple(loop.extent for loop in loops) for loops in (kept, reduced))
     numbers: dict[Any, int] = {loop: n for n, loop in enumerate(kept + reduced)}
-    return [
-        (frame, source, *(tuple(numbers.get(c) for c, _ in index.steps) for index in indices))
-        for source, indices in job.reads
-    ]
+    keys = []
+    for source, indices in job.reads:
+        array = source[0] if type(source) is tuple else source  # both parts of a complex input
+        walk = (tuple(numbers.get(c) for c, _ in index.steps) for index in indices)
+        keys.append((frame, array, *walk))
+    return keys
 
 
 class _Builder:
@@ -191,7 +209,7 @@ class _Builder:
         if job.cut.flat:
             indices = (indexing.ravel(indices, job.cut.node.shape),)
         place = self._place(job.destination, value.dtype, indices, written=True)
-        return Store(place, value, bool(indexing.counters(indices) & set(lowered.reduced)))
+        return Store(place, value, lowered.per_element)
 
     def _numbered(self, node: Node) -> Node:
         attr: Any

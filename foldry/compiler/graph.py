@@ -102,7 +102,7 @@ def gather(x: Node, indices: Sequence[Node]) -> Node:
 
 
 def require(x: Node, margin: Size, failure: Failure) -> Node:
-    """`x`, in a graph that fails before it runs if `margin` is negative; at once, if it is known."""
+    """`x`, in a graph that fails before it runs if `margin` is negative; at once, if known."""
     if not isinstance(margin, int):
         return Node("require", (x,), x.dtype, x.shape, (margin, failure))
     if margin < 0:
@@ -118,7 +118,7 @@ def check(x: Node, failed: Node, failure: Failure) -> Node:
 def reduce(
     reducer: Reducer, values: Sequence[Node], axes: Sequence[int], where: Node | None = None
 ) -> tuple[Node, ...]:
-    """Lift, fold over `axes` (which stay, with size 1) and finish. Skips what `where` leaves out."""
+    """Lift, fold over `axes` (which stay, with size 1) and finish. Only `where` takes part."""
     axes = tuple(sorted(axes))
     shape = ir.broadcast_shapes(*(x.shape for x in (*values, where) if x is not None))
     state = reducer.lift(tuple(values), position(shape, axes))

@@ -51,6 +51,11 @@ class Lowered:
     reduced: list[Counter]
     reasons: dict[Cut, str]
 
+    @property
+    def per_element(self) -> bool:
+        """Whether it is stored inside the reduced loops, not once after them."""
+        return not indexing.counters(self.indices).isdisjoint(self.reduced)
+
 
 def lower(root: Node, depths: Mapping[Node, int], barriers: set[Node]) -> Lowered:
     """`depths` counts the reductions behind each node; `barriers` are never inlined."""
@@ -81,7 +86,8 @@ class _Lowerer:
         indices = tuple(map(indexing.dense, per_axis))
         self.kept = [loop for loops in per_axis for loop in loops]
         if self.depths[self.root]:
-            self.surveyed = reductions = []
+            reductions: list[Element] = []
+            self.surveyed = reductions
             self._element(self.root, indices)
             self.surveyed = None
             self._choose_frame(reductions)
@@ -184,13 +190,14 @@ class _Lowerer:
 
     def _reduction(self, part: Node, indices: Indices) -> _Lowering:
         (reduction,) = part.args
+        number: int = part.attr
         reducer, _ = reduction.attr
         extents = _reduced_sizes(reduction)
         if not extents:
-            return (yield reduction.args[part.attr], indices)
+            return (yield reduction.args[number], indices)
         if 0 in extents:
             empty: Sequence[Node] = reducer.empty([field.dtype for field in reduction.args])
-            return empty[part.attr]
+            return empty[number]
         if self.surveyed is not None:
             self.surveyed.append((reduction, indices))
             return ir.const(0, part.dtype)
@@ -215,7 +222,7 @@ class _Lowerer:
                 Cut(part), indices, "it is smaller than its input and runs faster alone"
             )
         folded = Node("reduce", tuple(fields), reduction.dtype, (), (reducer, tuple(loops)))
-        return graph.parts(folded)[part.attr]
+        return graph.parts(folded)[number]
 
     def _cut(self, cut: Cut, indices: Indices, reason: str) -> Node:
         self.reasons.setdefault(cut, reason)

@@ -114,8 +114,8 @@ class Nest:
 
     def shifted_stores(self, stores: Iterable[Store], loop: int, steps: Size) -> list[Store]:
         return [
-            Store(self.moved(place, loop, steps), *self.shifted([value], loop, steps), per_element)
-            for place, value, per_element in stores
+            Store(self.moved(place, loop, steps), self.shifted([value], loop, steps)[0], inside)
+            for place, value, inside in stores
         ]
 
 

@@ -251,7 +251,7 @@ class Recorded(Reducer):
             dtype = retyped.get(node.dtype, node.dtype)
             if node.op == "variable":
                 side, number = node.attr
-                return {"a": a, "b": b}[side][number]
+                return (a if side == "a" else b)[int(number)]
             if node.op in ("const", "literal"):
                 return ir.const(ir.value_of(node), dtype)
             if node.op == "cast":

@@ -25,15 +25,15 @@ def worth_keeping(stores: tuple[Store, ...], varies: Callable[[Node], bool]) -> 
     """Each costly value that a later pass needs again, with the fold that computes it first."""
     first_fold: dict[Node, Node] = {}
     kept = {}
-    mapped = [store.value for store in stores if store.per_element]
+    mapped = tuple(store.value for store in stores if store.per_element)
     for folds in [*stages(store.value for store in stores), []]:
         earlier = dict(first_fold)
 
         def stop(node: Node, earlier: dict[Node, Node] = earlier) -> bool:
             return node in earlier or node.op == "part"
 
-        for fold, roots in [(fold, fold.args) for fold in folds] or [(None, tuple(mapped))]:
-            for node in ir.walk(roots, stop):
+        for fold in folds or [None]:
+            for node in ir.walk(fold.args if fold else mapped, stop):
                 if node in earlier:
                     kept[node] = earlier[node]
                 elif fold and _is_costly(node) and varies(node):
@@ -57,7 +57,7 @@ def keep_rows(nest: Nest, room: int) -> Nest:
 
     known: dict[Node, Node] = {}
     for folds in stages(nest.values):
-        finished = {}
+        finished: dict[Node, Node] = {}
         for fold in folds:
             own = [node for node in ir.walk(fold.args, is_stage_result) if kept.get(node) is fold]
             keeping = dict(known)

@@ -7,7 +7,7 @@ does not, so that both run in the same pass.
 from foldry.compiler import graph, ir
 from foldry.compiler.ir import Node
 from foldry.compiler.kernel import is_stage_result, stages
-from foldry.compiler.reducers import MAX, SUM, LogSumExp, Moments, Reducer, State
+from foldry.compiler.reducers import MAX, OR, SUM, LogSumExp, Moments, Reducer, State
 from foldry.runtime.program import Role
 
 
@@ -36,7 +36,9 @@ def _exponentials(term: Node, keep: Node | None, tops: dict[Node, Node]) -> Node
     x, centre, maximum = found
     top, total = _folded(LogSumExp(), x, keep)
     tops[maximum] = top
-    return total * ir.apply("exp", top - centre)
+    rescaled = total * ir.apply("exp", top - centre)
+    # A row with nothing kept sums to 0, though its top and its centre may both be -inf.
+    return rescaled if keep is None else ir.select(_folded(OR, keep, None)[0], rescaled, 0)
 
 
 def _squares(term: Node, keep: Node | None) -> Node | None:

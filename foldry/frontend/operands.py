@@ -57,13 +57,13 @@ def lift(x: Any) -> Tracer:
         raise unsupported(f"capturing a {type(x).__name__}", "use a plain array")
     if is_array(x):
         return from_input(recording.current().capture(x))
-    if _holds_tracer(x):
+    if holds_tracer(x):
         return lift(np.stack([lift(item) for item in x]))
     return lift(np.asarray(x))
 
 
-def _holds_tracer(x: Any) -> bool:
-    return any(map(_holds_tracer, x)) if isinstance(x, list | tuple) else isinstance(x, Tracer)
+def holds_tracer(x: Any) -> bool:
+    return any(map(holds_tracer, x)) if isinstance(x, list | tuple) else isinstance(x, Tracer)
 
 
 def from_input(nodes: Parts) -> Tracer:

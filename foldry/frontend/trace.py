@@ -15,6 +15,7 @@ from foldry.frontend import library  # noqa: F401  (it registers what tracers ca
 from foldry.frontend.operands import from_input, lift, stored
 from foldry.frontend.recording import ACTIVE, MAX_NODES, Recording, Retrace, too_large
 from foldry.frontend.scalars import Number, is_by_value
+from foldry.frontend.scipy_spelling import redirected
 from foldry.frontend.tracer import Tracer
 from foldry.runtime import arrays
 from foldry.runtime.program import Interface
@@ -88,7 +89,7 @@ def _record(
     recording: Recording, fn: Callable[..., Any], arguments: Outline, tracers: list[Tracer]
 ) -> Graph:
     args, kwargs = trees.unflatten(arguments, iter(tracers))
-    returned, results = trees.flatten(fn(*args, **kwargs), _is_result)
+    returned, results = trees.flatten(redirected(fn)(*args, **kwargs), _is_result)
     outputs = tuple(Output(Spec(x.dims, x.dtype), stored(x, x.dtype)) for x in map(lift, returned))
     for array in recording.captured:
         recording.capture(array)  # refuses one that has changed since it was read

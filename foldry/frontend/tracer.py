@@ -190,7 +190,8 @@ class Tracer:
     __array__ = _needs_value(
         "turning a traced array into a NumPy array",
         "leave out numpy.asarray, join lists with numpy.stack, write numpy.take(table, i) for "
-        "table[i], and use foldry.logsumexp, foldry.softmax and foldry.log_softmax for SciPy's",
+        "table[i], and import SciPy's softmax family at the top of the file or use "
+        "foldry.logsumexp, foldry.softmax and foldry.log_softmax",
     )
 
     __add__, __radd__, __iadd__ = _arithmetic(np.add)

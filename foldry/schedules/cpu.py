@@ -36,10 +36,8 @@ class CpuSchedule:
     rows: Literal["recomputed", "resident", "merged"] = "recomputed"  # between dependent stages
 
     def __post_init__(self) -> None:
-        for name in ("lanes", "unroll"):
-            if getattr(self, name) not in (
-                allowed := (1, 2, 4, 8, 16, 32, 64)[: 7 if name == "lanes" else 4]
-            ):
+        for name, allowed in (("lanes", (1, 2, 4, 8, 16, 32, 64)), ("unroll", (1, 2, 4, 8))):
+            if getattr(self, name) not in allowed:
                 raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}")
         if unknown := {self.vector, *self.flatten} - {"kept", "reduced", "nested"}:
             raise ValueError(f"loops are 'kept', 'reduced' or 'nested', not {unknown.pop()!r}")
@@ -51,7 +49,8 @@ class CpuSchedule:
 
 def loops_named(loops: Loops, form: Nest | Geometry) -> list[int]:
     wanted = ("kept", "reduced", "nested").index(loops)
-    return [n for n, loop in enumerate(form.loops) if min(loop.role, 2) == wanted]
+    roles = [form.loops[number].role for number in range(len(form.loops))]
+    return [number for number, role in enumerate(roles) if min(role, 2) == wanted]
 
 
 def flattened_loops(geometry: Geometry, flatten: tuple[Loops, ...]) -> list[int]:
@@ -78,10 +77,9 @@ def split_loop(geometry: Geometry, schedule: CpuSchedule) -> int:
 def facts(geometry: Geometry, schedule: CpuSchedule) -> Facts:
     """Compile in only what changes the instructions, so that other sizes can share the code."""
     lane, flattened = vector_loop(geometry, schedule), flattened_loops(geometry, schedule.flatten)
-    empty = any(loop.extent == 0 for loop in geometry.loops)
     loops = []
     for number, (role, extent, strides) in enumerate(geometry.loops):
-        known = {0} if role != Role.KEPT and not empty else set()
+        known = {0} if role != Role.KEPT else set()
         if number in flattened:
             known = {0, 1, -1}
         elif number == lane and schedule.lanes > 1:
@@ -129,10 +127,9 @@ def passes(kernel: Kernel, assumed: Facts, schedule: CpuSchedule) -> Passes:
         return nest
 
     if assumed.split is None:
-        nest = flatten(nest)
-        if schedule.rows == "resident":
+        if schedule.rows == "resident":  # first, or each flattened copy would claim a row
             nest = residency.keep_rows(nest, SCRATCH_BYTES)
-        return Passes([(nest, schedule)])
+        return Passes([(flatten(nest), schedule)])
 
     nests, workspace = split(nest, assumed.split)
     across = schedule.vector == "kept" and "kept" not in schedule.flatten

@@ -4,6 +4,7 @@ The number of threads plays no part, so it cannot change a result.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from foldry.compiler.kernel import Kernel
@@ -53,8 +54,7 @@ def default(kernel: Kernel, geometry: Geometry, cpu: Cpu) -> CpuSchedule:
     schedule = min(options, key=lambda option: _cost(option, about, geometry))
 
     flattened = flattened_loops(geometry, schedule.flatten)
-    copies = math.prod(geometry.loops[loop].extent for loop in flattened)
-    size = about.instructions * copies
+    size = about.instructions * _steps(geometry, flattened)
     unroll = 1 if size > 48 else 2 if size > 32 else 4 if size > 10 or about.streams > 1 else 8
     schedule = replace(schedule, unroll=unroll if schedule.lanes > 1 else min(unroll, 2))
     if set(geometry.of(Role.REDUCED)) <= set(flattened):
@@ -68,15 +68,16 @@ def default(kernel: Kernel, geometry: Geometry, cpu: Cpu) -> CpuSchedule:
     if schedule.vector == "kept":
         if _streams_rows(geometry, schedule):
             strip = STRIP_STATE_BYTES // (about.state_bytes * schedule.lanes or 1)
-            schedule = replace(schedule, strip=max(2, 1 << strip.bit_length() - 1))
+            schedule = replace(schedule, strip=max(2, _power_of_two(strip)))
         width = min(schedule.strip * schedule.lanes, lane.extent) or 1
         rows = rows // (lane.extent or 1) * math.ceil(lane.extent / width)
         row_bytes *= width
         grain = COLUMN_GRAIN * (16 if width < 128 else 1)
     if len(geometry.roles) > 2:
         grain //= 16
-    if rows < ENOUGH_TASKS and length >= 2 * grain and elements >= SPECIALISE_FROM:
-        schedule = replace(schedule, split=TASKS, grain=grain)
+    dearness = min(_power_of_two(about.instructions // 8), 4) if schedule.vector == "reduced" else 1
+    if rows < ENOUGH_TASKS and length >= 2 * grain and elements * dearness >= SPECIALISE_FROM:
+        schedule = replace(schedule, split=TASKS, grain=grain // dearness)
     if about.merged_stages < about.stages and (schedule.split or row_bytes > CACHED_ROW_BYTES):
         if schedule.split or schedule.vector == "kept" or not about.kept_rows:
             schedule = replace(schedule, rows="merged", unroll=8 if size <= 48 else unroll)
@@ -87,30 +88,24 @@ def default(kernel: Kernel, geometry: Geometry, cpu: Cpu) -> CpuSchedule:
 
 def fit(schedule: CpuSchedule, kernel: Kernel, geometry: Geometry) -> CpuSchedule:
     """The nearest schedule that is valid for these loops."""
-    flatten: tuple[Loops, ...] = ()
-    for name in schedule.flatten:
-        loops = flattened_loops(geometry, (*flatten, name))
-        added = loops[len(flattened_loops(geometry, flatten)) :]
-        short = 0 < math.prod(geometry.loops[loop].extent for loop in added) <= SHORT
-        if (
-            added
-            and short
-            and not {*geometry.of(Role.KEPT), *geometry.of(Role.REDUCED)} <= {*loops}
-        ):
-            flatten += (name,)
+    about = profile(kernel)
+    flatten = _fit_flatten(schedule.flatten, about, geometry)
     flattened = set(flattened_loops(geometry, flatten))
     choices: tuple[Loops, ...] = (schedule.vector, "kept", "reduced")
     vector = next(name for name in choices if set(loops_named(name, geometry)) - flattened)
     schedule = replace(schedule, vector=vector, flatten=flatten)
     extent = geometry.loops[vector_loop(geometry, schedule)].extent
-    lanes = min(schedule.lanes, 1 << max(extent, 1).bit_length() - 1)
+    lanes = min(schedule.lanes, _power_of_two(extent))
     if any(loop.extent == 0 for loop in geometry.loops):
         return CpuSchedule(vector, 1, 1)
 
-    about, reduced = profile(kernel), set(geometry.of(Role.REDUCED)) - flattened
+    reduced = set(geometry.of(Role.REDUCED)) - flattened
     split = schedule.split if reduced and about.stages else 0
-    most_strip = MOST_STRIP_BYTES // (2 * about.state_bytes * lanes * math.prod(
-        geometry.loops[loop].extent for loop in flattened) or 1)  # fmt: skip
+    copies = _steps(geometry, flattened)
+    unroll = min(
+        schedule.unroll, _power_of_two(MOST_FLATTENED // (copies * about.instructions or 1))
+    )
+    most_strip = MOST_STRIP_BYTES // (2 * about.state_bytes * lanes * copies or 1)
     strip = max(min(schedule.strip, most_strip), 1) if vector == "kept" and reduced else 1
     rows = schedule.rows
     if rows == "resident" and not (
@@ -119,10 +114,48 @@ def fit(schedule: CpuSchedule, kernel: Kernel, geometry: Geometry) -> CpuSchedul
         and not split
         and len(geometry.of(Role.REDUCED)) == 1
         and "kept" not in flatten
-        and geometry.count(Role.REDUCED) * 8 <= row_room(SCRATCH_BYTES, about.kept_rows)
+        and geometry.count(Role.REDUCED) <= longest_resident_row(kernel)
     ):
         rows = "recomputed"
-    return replace(schedule, lanes=lanes, strip=strip, split=split, rows=rows)
+    return replace(schedule, lanes=lanes, unroll=unroll, strip=strip, split=split, rows=rows)
+
+
+def _fit_flatten(
+    wanted: tuple[Loops, ...], about: Profile, geometry: Geometry
+) -> tuple[Loops, ...]:
+    """Those that are short, and leave a loop for the lanes."""
+    flatten: tuple[Loops, ...] = ()
+    for name in wanted:
+        loops = flattened_loops(geometry, (*flatten, name))
+        added = loops[len(flattened_loops(geometry, flatten)) :]
+        left = {*geometry.of(Role.KEPT), *geometry.of(Role.REDUCED)} - {*loops}
+        short = 0 < _steps(geometry, added) <= SHORT
+        if added and left and short and _is_small_enough(loops, about, geometry):
+            flatten += (name,)
+    return flatten
+
+
+def _is_small_enough(flattened: list[int], about: Profile, geometry: Geometry) -> bool:
+    """A kept loop also copies the code that runs once a row."""
+    rows = _steps(geometry, set(flattened) & set(geometry.of(Role.KEPT)))
+    elements = _steps(geometry, flattened)
+    return (
+        elements * about.instructions <= MOST_FLATTENED and rows * about.size <= 2 * MOST_FLATTENED
+    )
+
+
+def _steps(geometry: Geometry, loops: Iterable[int]) -> int:
+    return math.prod(geometry.loops[loop].extent for loop in loops)
+
+
+def _power_of_two(limit: int) -> int:
+    """The largest one within the limit, but 1 at least."""
+    return 1 << max(limit, 1).bit_length() - 1
+
+
+def longest_resident_row(kernel: Kernel) -> int:
+    about = profile(kernel)
+    return row_room(SCRATCH_BYTES, about.kept_rows) // about.kept_itemsize
 
 
 def _layouts(
@@ -137,9 +170,7 @@ def _layouts(
         if len(geometry.roles) > 2:
             shorts = [("nested", *more) for more in [(), *shorts]]
         for flatten in shorts:
-            loops = flattened_loops(geometry, flatten)
-            copies = math.prod(geometry.loops[loop].extent for loop in loops)
-            if copies * about.instructions <= MOST_FLATTENED:
+            if _is_small_enough(flattened_loops(geometry, flatten), about, geometry):
                 layouts += [("kept", flatten), ("reduced", flatten)]
     return layouts
 

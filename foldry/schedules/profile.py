@@ -23,6 +23,8 @@ class Profile:
     maps: bool  # whether it stores something for each element of a row
     state_bytes: int  # of all its stages, for one row
     kept_rows: int  # how many rows of costly values residency would keep
+    kept_itemsize: int  # of the widest of those
+    size: int  # instructions in the code for one element, with those that run once a row
 
 
 def instructions(nodes: list[Node]) -> int:
@@ -50,6 +52,7 @@ def profile(kernel: Kernel) -> Profile:
     loads = [node.dtype.itemsize for node in hot if node.op == "load"]
     merged = stages(streaming.stream(kernel.values)) if len(passes) > 1 else passes
     states = [dtype for folds in merged for fold in folds for dtype in total_types(fold)]
+    kept = residency.worth_keeping(kernel.stores, _varies)
     return Profile(
         instructions=instructions(hot + folds),
         lane_bytes=8 if min(loads, default=4) == 8 else min(max(widths, default=1), 4),
@@ -58,7 +61,9 @@ def profile(kernel: Kernel) -> Profile:
         merged_stages=len(merged),
         maps=any(store.per_element for store in kernel.stores),
         state_bytes=sum(dtype.itemsize for dtype in states),
-        kept_rows=len(residency.worth_keeping(kernel.stores, _varies)),
+        kept_rows=len(kept),
+        kept_itemsize=max((node.dtype.itemsize for node in kept), default=1),
+        size=instructions(ir.walk(kernel.values)),
     )
 
 

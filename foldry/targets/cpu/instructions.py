@@ -1,4 +1,4 @@
-"""Operations that TIR lacks or gets wrong on a CPU, as LLVM intrinsics and one-line LLVM functions."""
+"""Operations that TIR lacks or gets wrong on a CPU, as LLVM intrinsics and short functions."""
 
 from collections.abc import Sequence
 
@@ -31,6 +31,10 @@ class Instructions:
         if dtype.kind in "iu" and op in ("add", "sub", "mul", "shl"):
             # TVM marks its own integer arithmetic as never overflowing; NumPy's wraps.
             return self._inline(op, f"%r = {op} {{a}} %a0, %a1", args, dtype)
+        if args[0].dtype == BOOL and op in ("xor", "eq"):
+            # TVM compares bools with a floating-point instruction, which LLVM rejects.
+            differ = self._inline("xor", "%r = xor {a} %a0, %a1", args, BOOL)
+            return differ if op == "xor" else ~differ
         if dtype.kind != "f":
             return None
         if op == "neg":
@@ -111,8 +115,7 @@ class Instructions:
             types, result = [_llvm_type(x.dtype, lanes) for x in args], _llvm_type(dtype, lanes)
             parameters = ", ".join(f"{of} %a{number}" for number, of in enumerate(types))
             lines = body.format(a=types[0], r=result)
-            self.definitions[name] = (
-                f"define linkonce_odr {result} @{name}({parameters}) {{\n{lines}\nret {result} %r\n}}"
-            )
+            header = f"define linkonce_odr {result} @{name}({parameters})"
+            self.definitions[name] = f"{header} {{\n{lines}\nret {result} %r\n}}"
         call = tirx.call_pure_extern(type_name(dtype, lanes), name, *(arg.tir for arg in args))
         return self.code.let(call, dtype, lanes)

@@ -15,7 +15,7 @@ from foldry.targets.tir import Code, Int, Value, integer, ramp, stored_type
 
 
 class LaneEmitter(Emitter):
-    """A value is a vector only if it changes along the loop `lane`, whose counter is its first lane."""
+    """Only values that change along the loop `lane` are vectors. Its counter is the first lane."""
 
     def __init__(
         self, nest: Nest, code: Code, words: Mapping[str, Value], cpu: Cpu, lane: int, lanes: int

@@ -20,7 +20,7 @@ def load_columns(array: Array, first: Value, stride: Int, columns: int, lanes: i
     """Lane `i` of vector `j` is `array[first + i * stride + j]`."""
     code, side = array.code, _block_side(array, lanes)
     if columns >= side and not (isinstance(stride, int) and 0 < stride < side):
-        loaded = {}
+        loaded: dict[int, Value] = {}
         for column in _block_starts(columns, side):
             rows = [array[ramp(first + stride * row + column, 1, side)] for row in range(lanes)]
             stacked = [code.shuffle(rows[row::side], range(lanes)) for row in range(side)]

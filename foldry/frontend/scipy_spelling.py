@@ -1,0 +1,110 @@
+"""Lets traced code call `scipy.special.logsumexp`, `softmax` and `log_softmax`.
+
+They turn their arguments into NumPy arrays at once, so no protocol hands them to a tracer. What is
+traced instead is a copy of the user's function in which their names lead to foldry's. Neither SciPy
+nor the original changes, and a call that the copy does not cover fails with the tracer's advice.
+"""
+
+import dis
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from foldry.errors import is_library_file
+from foldry.frontend import normalisers
+from foldry.frontend.operands import holds_tracer
+
+_NAMES = ("logsumexp", "softmax", "log_softmax")
+
+
+def redirected(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` itself, unless it or a function that it names can reach SciPy by name."""
+    if "scipy" not in sys.modules:
+        return fn
+    copy: Callable[..., Any] = _Redirector(getattr(fn, "__globals__", None)).visit(fn)
+    return copy
+
+
+class _Redirector:
+    def __init__(self, home: dict[str, Any] | None) -> None:
+        self.home = home  # the traced function's module is followed even if it is installed
+        self.copies: dict[FunctionType, Any] = {}
+
+    def visit(self, x: Any) -> Any:
+        if isinstance(x, ModuleType) and x.__name__ in ("scipy", "scipy.special"):
+            return _Package(x)
+        if isinstance(x, MethodType) and (fn := self.visit(x.__func__)) is not x.__func__:
+            return MethodType(fn, x.__self__)
+        if type(x) is functools.partial and (fn := self.visit(x.func)) is not x.func:
+            return functools.partial(fn, *x.args, **x.keywords)
+        if not isinstance(x, FunctionType):
+            return x
+        if x.__name__ in _NAMES and str(x.__module__).startswith("scipy.special"):
+            return _either(x)
+        if x not in self.copies:
+            self.copies[x] = x  # ends recursion
+            if x.__globals__ is self.home or not is_library_file(x.__code__.co_filename):
+                self.copies[x] = self._copy(x)
+        return self.copies[x]
+
+    def _copy(self, fn: FunctionType) -> FunctionType:
+        uses = set(_global_uses(fn.__code__))
+        if any(opname != "LOAD_GLOBAL" for opname, _ in uses):
+            return fn  # the copy's writes would not reach the module
+        named = {name: fn.__globals__.get(name) for _, name in uses}
+        changed = {name: new for name, x in named.items() if (new := self.visit(x)) is not x}
+        old_cells = fn.__closure__ or ()
+        cells = tuple(map(self._cell, old_cells))
+        if not changed and all(new is old for new, old in zip(cells, old_cells, strict=True)):
+            return fn
+        scope = _Overlay(fn.__globals__, changed)
+        copy = FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__, cells)
+        copy.__kwdefaults__, copy.__dict__ = fn.__kwdefaults__, fn.__dict__
+        return copy
+
+    def _cell(self, cell: CellType) -> CellType:
+        try:
+            value = cell.cell_contents
+        except ValueError:  # not bound yet
+            return cell
+        new = self.visit(value)
+        return cell if new is value else CellType(new)
+
+
+class _Overlay(dict[str, Any]):
+    """Globals that differ from a module's in a few names, and read the rest from it as it is."""
+
+    def __init__(self, module: dict[str, Any], changed: dict[str, Any]) -> None:
+        # The interpreter reads the likes of __package__ without asking __missing__.
+        super().__init__({name: x for name, x in module.items() if name.startswith("__")} | changed)
+        self.module = module
+
+    def __missing__(self, name: str) -> Any:
+        return self.module[name]
+
+
+class _Package:
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return _Redirector(None).visit(getattr(self._module, name))
+
+
+def _either(original: FunctionType) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        traced = holds_tracer([*args, *kwargs.values()])
+        return (getattr(normalisers, original.__name__) if traced else original)(*args, **kwargs)
+
+    return call
+
+
+def _global_uses(code: CodeType) -> Iterator[tuple[str, str]]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname.endswith("_GLOBAL"):
+            yield instruction.opname, instruction.argval
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_uses(constant)

@@ -1,0 +1,121 @@
+"""Pinned schedules give right results, and the default rule picks sound ones."""
+
+import platform
+import random
+import re
+import threading
+
+import fuzzing
+import matrix
+import numpy as np
+import pytest
+
+import foldry
+from foldry import CpuSchedule, dtypes
+
+
+def sample(*shape, dtype="float32"):
+    return matrix.sample(np.random.default_rng(0), shape, dtype)
+
+
+def kernel_of(fn, *args, **options):
+    (kernel,) = foldry.compile(foldry.trace(fn, *args), **options).kernels
+    return kernel
+
+
+@pytest.mark.parametrize("case", matrix.CASES, ids=lambda case: case.name)
+def test_the_matrix_under_a_random_schedule(case):
+    inputs = [fuzzing.guarded(x, at_end=True) for x in case.make(np.random.default_rng(1))]
+    schedule = fuzzing.random_schedule(random.Random(case.name))
+    fuzzing.run(case.fn, inputs, schedule=schedule, label=str(schedule))
+
+
+@pytest.mark.parametrize(("dtype", "longest"), [("float32", 65_536), ("float64", 32_768)])
+def test_rows_stay_resident_as_long_as_they_fit(dtype, longest):
+    resident = CpuSchedule(rows="resident")
+    for length, rows in [(longest, "resident"), (longest + 1, "recomputed")]:
+        module = fuzzing.run(matrix.softmax, [sample(2, length, dtype=dtype)], schedule=resident)
+        assert module.kernels[0].schedule.rows == rows
+
+
+def test_a_flattened_nested_loop_shares_one_resident_row():
+    def fn(x):
+        return matrix.softmax(np.tanh(x).sum(-1))
+
+    schedule = CpuSchedule(flatten=("nested",), rows="resident", unroll=1)
+    module = fuzzing.run(fn, [sample(2, 30_000, 4)], schedule=schedule)
+    assert module.kernels[0].schedule == schedule
+
+
+def test_any_strip_fits_a_small_stack():
+    x, results = sample(3, 300_000), []
+    graph = foldry.trace(lambda x: x.var(0), x)
+    module = foldry.compile(graph, schedule=CpuSchedule("kept", strip=10**9))
+    module(x)
+    before = threading.stack_size(2**20)
+    thread = threading.Thread(target=lambda: results.append(module(x)))
+    thread.start()
+    threading.stack_size(before)
+    thread.join()
+    np.testing.assert_allclose(results[0], x.var(0), rtol=1e-5, atol=1e-7)
+
+
+def test_a_schedule_that_would_explode_is_scaled_back():
+    wild = CpuSchedule("kept", unroll=8, flatten=("kept", "reduced"))
+    x = sample(99, 32, 32)[:, :31]
+    module = fuzzing.run(lambda x: np.sin(x).sum(-1), [x], schedule=wild)
+    assert module.kernels[0].schedule == CpuSchedule("kept", unroll=1, flatten=("kept",))
+
+
+@pytest.mark.parametrize("shape", [(5, 0), (0, 5), (0, 0), (1, 1)], ids=str)
+@pytest.mark.parametrize("vector", ["kept", "reduced"])
+def test_named_sizes_that_turn_out_empty(shape, vector):
+    """Nothing may be read from an empty array, though its strides say that nothing moves."""
+
+    def fn(x, w):
+        return (x * w[:, None]).sum(1) + w, x - x.sum(1, keepdims=True)
+
+    x = np.lib.stride_tricks.as_strided(sample(1), shape, (0, 0))
+    inputs = [fuzzing.guarded(x, at_end=True), sample(shape[0])]
+    fuzzing.run(fn, inputs, schedule=CpuSchedule(vector), named=True)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
+@pytest.mark.parametrize("dtype", dtypes.SUPPORTED, ids=str)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_every_type_takes_a_vector_path(dtype, axis):
+    x = foldry.Spec((1000, 1000), dtype)
+    for target, register in [("x86:avx2", "ymm"), ("x86:avx512", "zmm")]:
+        source = kernel_of(lambda x: x.sum(axis), x, target=target).source
+        assert re.search(rf"(vpadd[bwdq]|vaddp[sd])\s.*%{register}", source)
+        assert "gather" not in source
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes", "top"),
+    [
+        (lambda x: x.sum(1), lambda m, n: [(m, n)], 3000),
+        (lambda x: x.sum(0), lambda m, n: [(m, n)], 3000),
+        (matrix.softmax, lambda m, n: [(m, n)], 3000),
+        (matrix.layer_norm, lambda m, n: [(m, n), (n,), (n,)], 3000),
+        (np.sum, lambda m, n: [(n,)], 10**6),
+        (matrix.softmax, lambda m, n: [(n,)], 10**6),
+    ],
+    ids=[
+        "row sum",
+        "column sum",
+        "softmax",
+        "layer norm",
+        "sum of a vector",
+        "softmax of a vector",
+    ],
+)
+@pytest.mark.parametrize("target", ["x86:avx2", "x86:avx512"])
+def test_200_sizes_need_at_most_6_kernels(fn, shapes, top, target):
+    variants = set()
+    for m, n in np.random.default_rng(0).integers(1, top, (200, 2)).tolist():
+        (kernel,) = foldry.compile(
+            foldry.trace(fn, *map(foldry.Spec, shapes(m, n))), target
+        ).kernels
+        variants.update((kernel.kernel, *choice) for choice in kernel.variants)
+    assert len(variants) <= 6, [schedule for _, _, schedule in variants]
