@@ -35,7 +35,13 @@ def cache_info() -> CacheInfo:
 
 
 def home() -> Path:
-    return Path(os.environ.get("FOLDRY_CACHE_DIR") or platformdirs.user_cache_dir("foldry"))
+    return _home(os.environ.get("FOLDRY_CACHE_DIR"))
+
+
+@functools.lru_cache(maxsize=1)
+def _home(setting: str | None) -> Path:
+    """Absolute, so that the cache stays where it is when the process changes its directory."""
+    return Path(setting or platformdirs.user_cache_dir("foldry")).absolute()
 
 
 def folder() -> Path:

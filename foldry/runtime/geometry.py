@@ -37,18 +37,20 @@ class Geometry:
         """How many of the operand's elements the kernel visits."""
         return math.prod([extent for _, extent, strides in self.loops if strides[operand]])
 
-    @functools.cached_property
+    # Not cached properties: before Python 3.12 those take a lock that a fork could leave held.
+    @property
     def roles(self) -> list[int]:
-        return list(dict.fromkeys(loop.role for loop in self.loops))
+        return list({loop.role: None for loop in self.loops})
 
-    @functools.cached_property
+    @property
     def reach(self) -> int:
         """A bound on every counter, and on how far any operand moves."""
-        moves = (
-            abs(offset) + sum(loop.extent * abs(loop.strides[operand]) for loop in self.loops)
-            for operand, offset in enumerate(self.offsets)
-        )
-        return max(*moves, *map(self.count, self.roles))
+        moves = list(map(abs, self.offsets))
+        counts: dict[int, int] = {}
+        for role, extent, strides in self.loops:
+            counts[role] = counts.get(role, 1) * extent
+            moves = [move + extent * abs(step) for move, step in zip(moves, strides, strict=True)]
+        return max(*moves, *counts.values())
 
     def __str__(self) -> str:
         """Such as "K2048 R768": kept, reduced and nested loops, as they lie in memory."""
@@ -67,8 +69,11 @@ def loop_form(raw: Geometry, itemsizes: Sequence[int]) -> Geometry:
         if extent == 1:
             continue
         # Arg-reductions count on positions that rise, so a loop that has any keeps its direction.
-        counted = any(stride and not size for stride, size in zip(strides, itemsizes, strict=True))
-        if next((strides[n] for n in by_weight if strides[n]), 0) < 0 and extent and not counted:
+        if (
+            min(strides) < 0 < extent
+            and next(strides[n] for n in by_weight if strides[n]) < 0
+            and not any(step and not size for step, size in zip(strides, itemsizes, strict=True))
+        ):
             offsets = [at + (extent - 1) * step for at, step in zip(offsets, strides, strict=True)]
             strides = tuple(-stride for stride in strides)
         loops.append(Loop(role, extent, strides))
@@ -79,7 +84,7 @@ def loop_form(raw: Geometry, itemsizes: Sequence[int]) -> Geometry:
 
     merged: list[Loop] = []
     for loop in sorted(loops, key=functools.cmp_to_key(outer_first)):
-        spanned = tuple(stride * loop.extent for stride in loop.strides)
+        spanned = tuple([stride * loop.extent for stride in loop.strides])
         if merged and merged[-1].role == loop.role and merged[-1].strides == spanned:
             loop = loop._replace(extent=merged.pop().extent * loop.extent)
         merged.append(loop)

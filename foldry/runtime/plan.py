@@ -1,6 +1,5 @@
 """Works out a program's launches for arrays of given shapes and strides, on any target."""
 
-import dataclasses
 import itertools
 import math
 import operator
@@ -13,11 +12,12 @@ from foldry.dtypes import BOOL, UINT8, DType
 from foldry.runtime import variant
 from foldry.runtime.geometry import Geometry, Loop, loop_form
 from foldry.runtime.native import Word
-from foldry.runtime.program import Access, Argument, Program, Scalar, Step
+from foldry.runtime.program import Access, Argument, Program, Role, Scalar, Step
 from foldry.runtime.variant import Binary
 from foldry.spec import Spec
 
 _ALIGNMENT = 256
+_FLAG = Spec((), BOOL)
 
 
 class Layout(NamedTuple):
@@ -94,7 +94,7 @@ class _Planner:
     ) -> None:
         self.program, self.named = program, named
         self.layouts = dict(enumerate([*inputs, *outputs]))
-        results = [*program.outputs, *(Spec((), BOOL) for _ in program.flags)]
+        results = [*program.outputs, *[_FLAG] * len(program.flags)]
         self.specs = dict(enumerate([*results, *program.temporaries], len(inputs)))
         self.results = range(len(inputs), len(inputs) + len(results))
         for spec, given in zip(program.outputs, outputs, strict=False):
@@ -117,57 +117,55 @@ class _Planner:
 
     def _reserve(self, nbytes: int) -> Word:
         start = self.workspace
-        self.workspace += math.ceil(max(nbytes, 1) / _ALIGNMENT) * _ALIGNMENT
+        self.workspace += -(-max(nbytes, 1) // _ALIGNMENT) * _ALIGNMENT
         return Word(start, self.results.stop)
 
     def _launch(self, step: Step, kernel: Variants) -> Launch | None:
-        extents = [self._size(axis.extent) for axis in step.axes]
-        walks = {a: self._walk(a, step) for a in step.accesses if not a.written}
-        for access in step.accesses:
-            if access.written:
-                if access.buffer not in self.layouts:
-                    self._lay_out(
-                        access, extents, [w for a, (_, w) in walks.items() if a.buffer is not None]
-                    )
-                walks[access] = self._walk(access, step)
-        offsets, strides = zip(*(walks[access] for access in step.accesses), strict=True)
-        columns = list(zip(*strides, strict=True))
-        loops = tuple(map(Loop, (axis.role for axis in step.axes), extents, columns))
         itemsizes = [0 if a.buffer is None else a.dtype.itemsize for a in step.accesses]
-        geometry = loop_form(
-            Geometry(loops, offsets, tuple(columns[len(loops) :][::-1])), itemsizes
-        )
-        if geometry.count(geometry.roles[0]) == 0:
+        form = loop_form(self._loops(step), itemsizes)
+        if form.count(Role.KEPT) == 0:
             return None
+        starts, alignments = zip(*map(self._start, step.accesses, form.offsets), strict=True)
+        geometry = Geometry(form.loops, form.offsets, form.gathered, alignments)
+        binary, schedule = kernel.select(geometry)
 
-        words = {}
-        alignments = []
-        for operand, (access, offset) in enumerate(
-            zip(step.accesses, geometry.offsets, strict=True)
-        ):
-            start, alignment = Word(offset), _ALIGNMENT
-            if access.buffer is not None:
-                start = self.starts[access.buffer]
-                start = start._replace(
-                    value=start.value + (offset + access.part) * access.dtype.itemsize
-                )
-                alignment = math.gcd(start.value, self.layouts[access.buffer].alignment)
-            words[variant.address_name(operand)] = start
-            alignments.append(alignment)
-        words.update((variant.param_name(n), self._scalar(x)) for n, x in enumerate(step.scalars))
-        binary, schedule = kernel.select(
-            dataclasses.replace(geometry, alignments=tuple(alignments))
-        )
         numbers = variant.loop_words(geometry)
         for name, size in binary.derived:
             numbers[name] = sizes.evaluate(size, numbers)
-        words.update((name, Word(value)) for name, value in numbers.items())
+        words = {name: Word(value) for name, value in numbers.items()}
+        for number, start in enumerate(starts):
+            words[variant.address_name(number)] = start
+        for number, scalar in enumerate(step.scalars):
+            words[variant.param_name(number)] = self._scalar(scalar)
         if binary.workspace != 0:
             words[variant.WORKSPACE] = self._reserve(sizes.evaluate(binary.workspace, numbers))
         tasks = [sizes.evaluate(each.tasks, numbers) for each in binary.passes]
         weights = [sizes.evaluate(each.weight, numbers) for each in binary.passes]
-        traffic = sum(geometry.footprint(n) * size for n, size in enumerate(itemsizes))
+        traffic = sum([geometry.footprint(n) * size for n, size in enumerate(itemsizes)])
         return Launch(binary, schedule, words, tasks, weights, traffic)
+
+    def _loops(self, step: Step) -> Geometry:
+        """A loop for each axis. Lays out the arrays that the step is the first to write."""
+        extents = [self._size(axis.extent) for axis in step.axes]
+        walks = {n: self._walk(a, step) for n, a in enumerate(step.accesses) if not a.written}
+        reads = [walk[1] for n, walk in walks.items() if step.accesses[n].buffer is not None]
+        for number, access in enumerate(step.accesses):
+            if access.written:
+                if access.buffer not in self.layouts:
+                    self._lay_out(access, extents, reads)
+                walks[number] = self._walk(access, step)
+        offsets, strides = zip(*[walks[n] for n in range(len(walks))], strict=True)
+        columns = tuple(zip(*strides, strict=True))
+        loops = tuple(map(Loop, [axis.role for axis in step.axes], extents, columns))
+        return Geometry(loops, offsets, columns[len(loops) :][::-1])
+
+    def _start(self, access: Access, offset: int) -> tuple[Word, int]:
+        """The address of the operand's first element, and its alignment."""
+        if access.buffer is None:
+            return Word(offset), _ALIGNMENT
+        base, argument = self.starts[access.buffer]
+        place = base + (offset + access.part) * access.dtype.itemsize
+        return Word(place, argument), math.gcd(place, self.layouts[access.buffer].alignment)
 
     def _walk(self, access: Access, step: Step) -> tuple[int, list[int]]:
         """The offset of the first element and the stride along each counter, in elements."""
