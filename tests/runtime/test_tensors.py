@@ -57,7 +57,7 @@ def test_nor_is_a_forward_gradient():
 def test_tensors_that_are_not_plain_memory():
     x = torch.ones(4)
     for other in (x.to_sparse(), x.to("meta"), x.to(torch.float8_e4m3fn)):
-        with pytest.raises(foldry.UnsupportedError, match="sparse|meta|float8"):
+        with pytest.raises(foldry.UnsupportedError, match=r"sparse|meta|float8"):
             foldry.sum(other)
 
 
