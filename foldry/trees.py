@@ -2,7 +2,7 @@
 
 import dataclasses
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -35,7 +35,7 @@ class Fixed(NamedTuple):
         return hash(_essence(self.value))
 
 
-def _essence(x: Any) -> Hashable:
+def _essence(x: Any) -> object:
     kind = type(x)
     if kind in _VALUES or issubclass(kind, np.generic):
         return kind, repr(x)

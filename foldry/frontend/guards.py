@@ -23,7 +23,8 @@ _IMMUTABLE = (type(None), int, float, complex, str, bytes, range, np.generic, np
 _VOLATILE_MODULES = ("numpy.random.", "random.", "secrets.", "time.", "datetime.", "uuid.")
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 # Code that uses these can read attributes without naming them.
-_REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
+_REFLECTION = {"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
+_COUNT = "the number of attributes"
 # Methods that do not run when an instance is computed with.
 _IDLE_METHODS = {"__init__", "__post_init__", "__new__", "__repr__", "__str__", "__eq__"}
 _IDLE_METHODS |= {"__hash__", "__setattr__", "__delattr__"}
@@ -192,6 +193,10 @@ class _Survey:
         present = set(own).union(*classes)
         if not self._names & _REFLECTION and not any("__getattr__" in vars(c) for c in lineage):
             present &= self._names | self._implicit_methods(lineage, is_class)
+        elif _COUNT not in followed:  # it may have looked for an attribute that is not there yet
+            followed.add(_COUNT)
+            for namespace in (own, *classes):
+                self._expect("len({}) == {}", namespace, len(namespace))
         for name in sorted(filter(str.isidentifier, present - followed)):
             followed.add(name)
             if not is_class and hasattr(owner, "__dict__"):

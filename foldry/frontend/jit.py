@@ -8,11 +8,14 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, overload
 
+import numpy as np
+
 from foldry import pipeline, trees
 from foldry.compiler.graph import Graph
+from foldry.errors import unsupported
 from foldry.frontend.guards import Guards
 from foldry.frontend.operands import lift
-from foldry.frontend.recording import is_tracing
+from foldry.frontend.recording import ACTIVE, is_tracing
 from foldry.frontend.scipy_spelling import redirected
 from foldry.frontend.trace import trace, trace_hiding_sizes
 from foldry.runtime import arrays
@@ -38,6 +41,8 @@ class _Traced(NamedTuple):
 
 class Jit(Dispatcher):
     """A function that runs as fused kernels, on the device that its arrays are on."""
+
+    _bypass = ACTIVE
 
     def __init__(self, fn: Callable[..., Any], target: str | None = None) -> None:
         if not callable(fn):
@@ -84,6 +89,8 @@ class Jit(Dispatcher):
             from foldry.frontend.dask import lazy_call  # here, since Dask is optional
 
             return lazy_call(self._fn, self._target or "cpu", args, kwargs)
+        if not str(getattr(self._fn, "__module__", "")).startswith("foldry."):
+            _refuse_other_arithmetic(leaves)
         if sum(map(arrays.is_number, leaves)) <= MOST_NUMBERS:
             return self._launch(args, kwargs, leaves, outline)
         marks = (Fixed(x) if arrays.is_number(x) else None for x in leaves)
@@ -164,6 +171,14 @@ def _module(graph: Graph, target: Target) -> Module:
 def _shared_module(graph: Graph, target: Target) -> Module:
     """Tracing again mostly gives a graph that has been seen, which need not be fused again."""
     return pipeline.lazy_module(graph, target)
+
+
+def _refuse_other_arithmetic(leaves: list[Any]) -> None:
+    """On the likes of a pandas Series, the same code aligns labels, skips NaN or carries units."""
+    for x in leaves:
+        is_foreign = not isinstance(x, np.ndarray) and getattr(type(x), "__array_ufunc__", None)
+        if is_foreign and not hasattr(x, "__cuda_array_interface__"):
+            raise unsupported(f"a {type(x).__name__} as an argument", "pass `np.asarray` of it")
 
 
 def _traced(graph: Graph, outline: Outline, leaves: list[Any], guards: Guards) -> _Traced:

@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,7 +102,7 @@ def adopter(x: Any) -> Callable[[Any], Any]:
     return _adopt_tensor if is_tensor(x) else adopt
 
 
-def signature(x: Any) -> Hashable:
+def signature(x: Any) -> tuple[Any, ...]:
     """All that a launch depends on, of something that `adopt` gave."""
     if type(x) is np.ndarray:
         return x.shape, x.strides, x.dtype

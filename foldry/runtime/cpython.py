@@ -5,8 +5,7 @@ bytesobject.h, floatobject.h, and NumPy's ndarraytypes.h and arrayscalars.h.
 """
 
 import ctypes
-
-import numpy as np
+import importlib
 
 from foldry.runtime.assembler import Routine, Word
 
@@ -25,7 +24,8 @@ ARRAY_RETURN, NEW_FROM_DESCR = 76, 94
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-NUMPY_TABLE: int = _capsule_pointer(vars(np._core.multiarray)["_ARRAY_API"], None)
+_capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API  # as import_array
+NUMPY_TABLE: int = _capsule_pointer(_capsule, None)
 
 
 def length(container: Word) -> Word:

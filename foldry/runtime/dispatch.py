@@ -5,6 +5,7 @@ import types
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -97,6 +98,9 @@ def forget_launches() -> None:
 class Dispatcher(ABC):
     """A callable that prepares a launch for each kind of arguments, and remembers it."""
 
+    # While this is not None, even a repeated call reaches `_dispatch`.
+    _bypass: ContextVar[Any] = ContextVar("never set", default=None)
+
     def __init__(self) -> None:
         self._prepared = Memo[Prepared]()
         self._shortcuts: _Shortcuts | None = None
@@ -151,7 +155,8 @@ class _Shortcuts:
     def __init__(self, owner: Dispatcher) -> None:
         self._families: dict[bytes, Family] = {}
         self._count = 0
-        context = Context(self._families, _adopters, types.MethodType(Dispatcher._call, owner))
+        in_python = types.MethodType(Dispatcher._call, owner)
+        context = Context(self._families, _adopters, in_python, owner._bypass)
         self.call = native.builtin(signatures.CALL, context)
         self.retry = native.builtin(signatures.CALL, context._replace(otherwise=owner._resolve))
         self._spell = native.builtin(signatures.SPELL, context)

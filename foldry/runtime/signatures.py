@@ -5,6 +5,7 @@ anything else as its identity. Each routine's `self` is a `Context`.
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +43,7 @@ class Context(NamedTuple):
     # The types of leaves: None for a number, or what makes an ndarray or a DeviceArray of one.
     adopters: dict[type, Callable[[Any], Any] | None]
     otherwise: Callable[..., Any]
+    bypass: ContextVar[Any]  # while it is not None, every call goes to `otherwise`
     none: None = None
     true: bool = True
     ndarray_type: type = np.ndarray
@@ -196,6 +198,12 @@ def _find(module: Any) -> None:
             f.give(0)
         return found
 
+    bypass = f.stack(1)
+    bypass[0] = 0
+    f.call("PyContextVar_Get", _field(Context, context, "bypass"), 0, bypass)
+    f.call("Py_DecRef", bypass[0])
+    with f.when(bypass[0].differs(_field(Context, context, "none"))):
+        f.give(0)
     spelling = f.call("foldry_spell_arguments", *f.args)
     family = look_up(_field(Context, context, "families"), spelling)
     fixed = _field(Family, family, "fixed")
