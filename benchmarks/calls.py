@@ -4,9 +4,9 @@ python benchmarks/calls.py [--shapes 100000]
 """
 
 import argparse
-import resource
 import time
 import timeit
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -54,7 +54,7 @@ def new_shapes(count: int) -> None:
             foldry.mean(grid, axis=1)
             foldry.mean(grid, axis=1)
         each = (time.perf_counter() - start) / len(fifth)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
         print(f"{len(fifth)} new shapes: {each * 1e6:.0f} us each, peak memory {peak:.1f} MB")
 
 

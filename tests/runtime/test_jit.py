@@ -117,6 +117,43 @@ def test_methods_of_objects_that_change(x, repeated):
     assert (first.apply(x), second.apply(x)) == (8, 12)
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, layer: x.sum() + getattr(layer, "bias", 0),
+        lambda x, layer: x.sum() + hasattr(layer, "bias"),
+    ],
+)
+def test_an_attribute_that_appears_later(fn, x, repeated):
+    compiled, layer = foldry.jit(fn), Layer(1.0)
+    assert repeated(compiled, x, layer) == 4
+    layer.bias = 1
+    assert compiled(x, layer) == 5
+
+
+def test_a_call_inside_a_trace_is_traced_however_often_it_has_run(x, repeated):
+    weight = np.ones(4, "f")
+    repeated(foldry.sum, weight)
+    module = foldry.compile(foldry.trace(lambda x: x.sum() * foldry.sum(weight), x))
+    weight += 1
+    assert module(x) == 32
+
+
+def test_arrays_with_arithmetic_of_their_own(x):
+    class Labelled:
+        shape, dtype = x.shape, x.dtype
+
+        def __array__(self, dtype=None, copy=None):
+            return x
+
+        def __array_ufunc__(self, *args, **kwargs):
+            return NotImplemented
+
+    assert foldry.sum(Labelled()) == 4
+    with pytest.raises(foldry.UnsupportedError, match="a Labelled as an argument"):
+        scaled(Labelled())
+
+
 def test_unhashable_arguments(x, repeated):
     part = foldry.jit(lambda x, where, names: x[where].sum() * len(names))
     names = {"a"}

@@ -11,13 +11,15 @@ from foldry.runtime import dispatch, memory
 
 def test_reduced_pairwise_distances_are_never_built(python):
     script = """
-        import resource
+        def peak():  # in MiB; getrusage would give the parent's if that is higher
+            return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 1024
+
         nearest = foldry.jit(lambda a, b: ((a[:, None] - b) ** 2).sum(-1).min(1))
         a, b = big[:120_000].reshape(2, 20_000, 3)
         nearest.explain(a, b)  # compiles it
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        before = peak()
         result = nearest(a, b)
-        print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024)
+        print(peak() - before)
         assert np.allclose(result[-5:], ((a[-5:, None] - b) ** 2).sum(-1).min(1))
     """
     assert int(python(script)) < 100
