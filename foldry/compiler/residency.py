@@ -5,7 +5,7 @@ total = sum(keep(row[j], exp(x[j])));  out[j] = recall(row[j]) / total
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from foldry.compiler import graph, ir
 from foldry.compiler.ir import Node
@@ -32,7 +32,8 @@ def worth_keeping(stores: tuple[Store, ...], varies: Callable[[Node], bool]) -> 
         def stop(node: Node, earlier: dict[Node, Node] = earlier) -> bool:
             return node in earlier or node.op == "part"
 
-        for fold in folds or [None]:
+        readers: Sequence[Node | None] = folds  # None stands for the last pass, which only stores
+        for fold in readers or [None]:
             for node in ir.walk(fold.args if fold else mapped, stop):
                 if node in earlier:
                     kept[node] = earlier[node]

@@ -24,6 +24,8 @@ from foldry.trees import Branch, Fixed, Outline
 
 # What a function may return besides arrays: values that cannot hold a tracer, or change.
 _CONSTANTS = (type(None), int, float, complex, str, bytes, np.dtype, type)
+# A run may reveal only one more number whose value it needs. After this many, it is given them all.
+_PATIENT_RUNS = 8
 
 
 def is_leaf(x: Any) -> bool:
@@ -57,14 +59,14 @@ def _trace(
     leaves, outline = trees.flatten((args, kwargs), is_leaf)
     names = list(_leaf_names(fn, outline))
     fixed = {number for number, leaf in enumerate(leaves) if not is_by_value(leaf)}
-    while True:
+    for run in itertools.count(1):
         free = [number for number in range(len(leaves)) if number not in fixed]
         marks = (Fixed(leaf) if number in fixed else None for number, leaf in enumerate(leaves))
         recording = Recording(hides_sizes=hides_sizes)
         token = ACTIVE.set(recording)
         try:
             tracers = [_argument(recording, names[number], leaves[number]) for number in free]
-            graph = _record(recording, fn, _with_leaves(outline, marks), tracers)
+            graph = _record(recording, fn, trees.with_leaves(outline, marks), tracers)
             if not recording.abandoned:
                 return graph
         except (Retrace, Exception):
@@ -73,8 +75,11 @@ def _trace(
         finally:
             ACTIVE.reset(token)
         if recording.needs_sizes:
-            return None
+            break
         fixed.update(free[number] for number in recording.needed_inputs)
+        if run == _PATIENT_RUNS:
+            fixed.update(number for number in free if arrays.is_number(leaves[number]))
+    return None
 
 
 def _argument(recording: Recording, name: str, example: Any) -> Tracer:
@@ -107,12 +112,6 @@ def _is_result(x: Any) -> bool:
     if not isinstance(x, (tuple, list, dict, *_CONSTANTS)):
         raise unsupported(f"returning a {type(x).__name__}", "use tuples, lists and dicts")
     return False
-
-
-def _with_leaves(outline: Outline, leaves: Iterator[Outline]) -> Outline:
-    if isinstance(outline, Branch):
-        return outline._replace(children=tuple(_with_leaves(c, leaves) for c in outline.children))
-    return next(leaves) if outline is None else outline
 
 
 def _leaf_names(fn: Callable[..., Any], arguments: Outline) -> Iterator[str]:

@@ -93,7 +93,8 @@ def fit(schedule: CpuSchedule, kernel: Kernel, geometry: Geometry) -> CpuSchedul
     flattened = set(flattened_loops(geometry, flatten))
     choices: tuple[Loops, ...] = (schedule.vector, "kept", "reduced")
     vector = next(name for name in choices if set(loops_named(name, geometry)) - flattened)
-    schedule = replace(schedule, vector=vector, flatten=flatten)
+    if (vector, flatten) != (schedule.vector, schedule.flatten):
+        schedule = replace(schedule, vector=vector, flatten=flatten)
     extent = geometry.loops[vector_loop(geometry, schedule)].extent
     lanes = min(schedule.lanes, _power_of_two(extent))
     if any(loop.extent == 0 for loop in geometry.loops):

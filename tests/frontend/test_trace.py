@@ -249,3 +249,14 @@ def test_global_norm_of_many_gradients(agrees, sample):
         lambda gs: np.linalg.norm(np.stack([np.linalg.norm(g) for g in gs])).astype("float32"),
         gradients,
     )
+
+
+def test_many_needed_numbers_take_few_runs(traced):
+    runs = []
+
+    def fn(x, numbers):
+        runs.append(None)
+        return x * sum(map(float, numbers))
+
+    assert traced(fn, np.ones(()), [0.5] * 200) == 100
+    assert len(runs) < 10
