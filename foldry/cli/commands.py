@@ -16,7 +16,6 @@ from foldry.compiler.graph import Graph
 from foldry.export.c import export_c
 from foldry.runtime import arrays, cache, files, saving
 from foldry.runtime.module import Module
-from foldry.runtime.plan import make_plan
 from foldry.schedules import records
 from foldry.targets.cpu import timing
 from foldry.targets.names import resolve
@@ -38,7 +37,8 @@ def run(options: Namespace) -> None:
     together = len(paths) == 1 and paths[0].suffix == ".npz"
     if paths and not together and (len(paths) != count or len(set(paths)) != count):
         raise ValueError(f"there are {count} results: give a different -o for each, or one .npz")
-    results = checking.flat_results(_call(module, _values(module, given)))
+    flat = inputs.placed(_values(module, given), module.target)
+    results = checking.flat_results(_call(module, flat))
     if together:
         with files.replacing(paths[0]) as file:
             np.savez(file, *results)
@@ -56,7 +56,7 @@ def tune(options: Namespace) -> None:
     graph = _traced(options, given).graph
     expected = graph.interface.inputs[: len(graph.interface.inputs) - len(graph.captured)]
     flat = inputs.values(expected, given, dict(options.size))
-    args, kwargs = inputs.as_traced(graph.interface, flat)
+    args, kwargs = inputs.as_traced(graph.interface, inputs.placed(flat, options.target))
     module = tuner.tune(graph, *args, target=options.target, seconds=options.seconds, **kwargs)
     print(module.tuning.table())
     if options.output:
@@ -81,17 +81,17 @@ def bench(options: Namespace) -> None:
     given = _given(options)
     module, in_numpy = _module(options, given)
     flat = _values(module, given, dict(options.size))
-    results = checking.flat_results(_call(module, flat))
-    examples = [arrays.adopt(x) for x in (*flat, *module.captured)]
-    plan = make_plan(module.program, module.kernels, list(map(arrays.layout_of, examples)))
-    timer = resolve(module.target).timer(module.program, plan, examples)
+    placed = inputs.placed(flat, module.target)
+    results = checking.flat_results(_call(module, placed))
+    examples = [arrays.adopt(x) for x in (*placed, *module.captured)]
+    timer = resolve(module.target).timer(module.program, module.plan(examples), examples)
     seconds = {f"foldry, {module.target}": _median(timer, options.seconds)}
     if in_numpy is not None:
         args, kwargs = inputs.as_traced(module.program.interface, flat)
         with np.errstate(all="ignore"):
             timer = timing.timer(lambda: in_numpy(*args, **kwargs))
             seconds["NumPy"] = _median(timer, options.seconds)
-    nbytes = sum(np.asarray(x).nbytes for x in (*examples, *results))
+    nbytes = sum(np.asarray(x).nbytes for x in (*flat, *module.captured, *results))
     ours = next(iter(seconds.values()))
     rows = [(name, t * 1e6, nbytes / t / 1e9, t / ours) for name, t in seconds.items()]
     print(tabulate(rows, ("", "us", "GB/s", "relative time"), floatfmt=".2f"))
@@ -130,7 +130,7 @@ def _module(options: Namespace, given: list[Any]) -> tuple[Module, Callable[...,
         graph, in_numpy = _traced(options, given)
         return pipeline.lazy_module(graph, resolve(options.target or "cpu")), in_numpy
     if options.target or options.constant:
-        raise ValueError(f"{options.source} is compiled already: --target and --constant are set")
+        raise ValueError(f"{options.source} is compiled already: drop --target and --constant")
     return saving.load(options.source), None
 
 

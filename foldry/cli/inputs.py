@@ -1,6 +1,7 @@
 """The command line's inputs: files, numbers and specs."""
 
 import contextlib
+import importlib.util
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -62,6 +63,18 @@ def values(
             x = _random(x, sizes, rng)
         made.append(_as_expected(x, each))
     return made
+
+
+def placed(flat: Sequence[Any], target: str | None) -> list[Any]:
+    """The inputs, where the target reads them. GPU arrays are those of CuPy or PyTorch."""
+    if not (target or "").startswith("cuda"):
+        return list(flat)
+    library = next(filter(importlib.util.find_spec, ("cupy", "torch")), None)
+    if library is None:
+        raise RuntimeError("running on a GPU needs CuPy or PyTorch, to hold the arrays")
+    imported = importlib.import_module(library)
+    upload = imported.asarray if library == "cupy" else lambda x: arrays.as_tensor(x).cuda()
+    return [x if arrays.is_number(x) else upload(np.array(arrays.adopt(x))) for x in flat]
 
 
 def as_traced(interface: Interface, flat: Sequence[Any]) -> tuple[Any, Any]:

@@ -4,6 +4,7 @@ Python plans each call from the actual strides. C has no planner, so the loop fo
 are worked out here, each with the conditions under which it is right.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -49,10 +50,9 @@ def cases(program: Program, step: Step, kernel: FusedKernel) -> dict[Case, list[
     points = {tuple((n, named[n]) for n in sorted(names)) for named in samples.named_sizes(program)}
     found: dict[Case, list[dict[str, int]]] = {}
     for named in map(dict, sorted(points)):
-        extents = [sizes.evaluate(loop.extent, named) for loop in raw.loops]
         concrete = _evaluated(raw, named)
         idle = any(concrete.count(role) == 1 for role in concrete.roles if role != Role.KEPT)
-        if sizes.product(extents) >= _WORTH_A_VARIANT and not idle:
+        if math.prod(map(concrete.count, concrete.roles)) >= _WORTH_A_VARIANT and not idle:
             found.setdefault(_case(kernel, _simplified(raw, named), named), []).append(named)
 
     form = _simplified(raw, dict.fromkeys(names, 2))

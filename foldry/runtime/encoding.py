@@ -155,7 +155,8 @@ def _decode_outline(data: dict[str, Any] | None) -> Outline:
         return Fixed(_decode_value(data["value"]))
     kind: type
     if data["kind"] == "record":
-        kind = collections.namedtuple(data["name"], data["fields"], rename=True)
+        new_class: Any = collections.namedtuple
+        kind = new_class(data["name"], data["fields"], rename=True)
     else:
         kind = {"dict": dict, "list": list, "tuple": tuple}[data["kind"]]
     keys = tuple(map(_decode_value, data.get("keys", ())))

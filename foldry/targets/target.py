@@ -15,6 +15,8 @@ from foldry.sizes import Size
 class Target(Protocol):
     """A frozen value, whose repr is part of the key of the code made for it."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def device(self) -> Device: ...
 

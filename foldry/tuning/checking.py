@@ -26,7 +26,7 @@ def agree(actual: Any, expected: Any) -> bool:
     if expected.dtype.kind in "biu":
         return False
     roundings = _HALF_ROUNDINGS if expected.dtype in HALVES else _ROUNDINGS
-    relative = roundings * float(ml_dtypes.finfo(expected.dtype).eps)
+    relative = roundings * float(ml_dtypes.finfo(expected.dtype).eps)  # type: ignore[no-untyped-call]
     if expected.dtype in HALVES:
         actual, expected = actual.astype(np.float32), expected.astype(np.float32)
     largest = float(np.abs(expected).max(where=np.isfinite(expected), initial=0))

@@ -57,7 +57,9 @@ class Report:
         axes = figure.subplots()
         marks = {"default": "ks", "timed": "C0o", "too slow": "C7.", "kept": "C2*"}
         for outcome, mark in marks.items():
-            shown = {n: self._speed(t) for n, t in enumerate(self.trials) if t.outcome == outcome}
+            shown = {
+                n: self._speed(t) or 0 for n, t in enumerate(self.trials) if t.outcome == outcome
+            }
             if shown:
                 axes.plot(list(shown), list(shown.values()), mark, markersize=9, label=outcome)
         limit = self.target.bandwidth(self.traffic) / 1e9

@@ -37,53 +37,76 @@ def sample(name, dtype, shape, rng):
     return np.where(rng.random(shape) * shape[1] < 0.7, 0, x).astype(dtype)
 
 
+@pytest.fixture
+def engine(tool, tmp_path):
+    """Runs calls, each a function and its input, in C. Gives the results, or None for a refusal."""
+
+    def run_all(target, calls):
+        cross = target == "aarch64"
+        compiler = tool("aarch64-linux-gnu-gcc" if cross else "gcc")
+        emulator = [tool("qemu-aarch64")] if cross else []
+        kernels = list(dict.fromkeys((function, x.dtype) for function, x in calls))
+        graphs = [trace(f, Spec(("outer", "axis", "inner"), dtype)) for f, dtype in kernels]
+        export_c({f"k{n}": graph for n, graph in enumerate(graphs)}, tmp_path / "reduce.o", target)
+        types = [graph.outputs[0].spec.dtype for graph in graphs]
+        listed = (f"KERNEL(k{n}, {C_TYPES[dtype.name]})\n" for n, dtype in enumerate(types))
+        (tmp_path / "kernels.inc").write_text("".join(listed))
+        sources = [Path(__file__).with_name("engine.c"), "reduce.o"]
+        link = [compiler, *STRICT, "-I.", *sources, "-static", "-pthread", "-lm", "-oengine"]
+        subprocess.run(link, cwd=tmp_path, check=True)
+
+        numbered = [(kernels.index((function, x.dtype)), x) for function, x in calls]
+        requests = b"".join(
+            np.array([n, *x.shape, threads, x.nbytes]).tobytes() + x.tobytes()
+            for n, x in numbered
+            for threads in (1, 3)
+        )
+        output = subprocess.check_output([*emulator, tmp_path / "engine"], input=requests)
+        answers = io.BytesIO(output)
+
+        def answer(dtype):
+            if np.frombuffer(answers.read(8), np.int64)[0]:
+                return None
+            shape = np.frombuffer(answers.read(16), np.int64)
+            return np.frombuffer(answers.read(shape.prod() * dtype.itemsize), dtype).reshape(shape)
+
+        for n, _ in numbered:
+            alone, shared = answer(types[n]), answer(types[n])
+            assert alone is shared is None or alone.tobytes() == shared.tobytes()
+            yield alone
+
+    return run_all
+
+
+def test_neon_code_for_halves_positions_and_functions(engine):
+    def describe(x):
+        wide = x.astype(np.promote_types(x.dtype, np.float32))
+        return np.log(np.exp(wide - wide.max(1, keepdims=True)).sum(1)) + wide.argmax(1) % 8
+
+    rng = np.random.default_rng(1)
+    inputs = [rng.standard_normal(shape).astype(np.float16) for shape in SHAPES[:-2]]
+    inputs[1][5, 7] = np.nan
+    for x, result in zip(inputs, engine("aarch64", [(describe, x) for x in inputs]), strict=True):
+        np.testing.assert_allclose(result, describe(x.astype(np.float64)), atol=5e-6)
+
+
 @pytest.mark.parametrize("target", ["cpu", "aarch64"])
-def test_an_engine_runs_the_reductions_on_its_own_threads(target, tool, tmp_path):
-    cross = target == "aarch64"
-    compiler = tool("aarch64-linux-gnu-gcc" if cross else "gcc")
-    emulator = [tool("qemu-aarch64")] if cross else []
-    graphs = {
-        f"reduce_{name}_{dtype}": trace(REDUCTIONS[name], Spec(("outer", "axis", "inner"), dtype))
-        for name, dtype in KERNELS
-    }
-    export_c(graphs, tmp_path / "reduce.o", target)
-    types = [graph.outputs[0].spec.dtype for graph in graphs.values()]
-    listed = (f"KERNEL({name}, {C_TYPES[t.name]})\n" for name, t in zip(graphs, types, strict=True))
-    (tmp_path / "kernels.inc").write_text("".join(listed))
-    engine = Path(__file__).with_name("engine.c")
-    link = [compiler, *STRICT, "-I.", engine, "reduce.o", "-static", "-pthread", "-lm", "-oengine"]
-    subprocess.run(link, cwd=tmp_path, check=True)
-
+def test_an_engine_runs_the_reductions_on_its_own_threads(target, engine):
     rng = np.random.default_rng(0)
-    calls = [(n, sample(*kernel, s, rng)) for n, kernel in enumerate(KERNELS) for s in SHAPES]
-    requests = b"".join(
-        np.array([n, *x.shape, threads, x.nbytes]).tobytes() + x.tobytes()
-        for n, x in calls
-        for threads in (1, 3)
-    )
-    answers = io.BytesIO(subprocess.check_output([*emulator, tmp_path / "engine"], input=requests))
-
-    def answer(dtype):
-        if np.frombuffer(answers.read(8), np.int64)[0]:
-            return None
-        shape = np.frombuffer(answers.read(16), np.int64)
-        return np.frombuffer(answers.read(shape.prod() * dtype.itemsize), dtype).reshape(shape)
-
-    for n, x in calls:
-        name, where = KERNELS[n][0], f"{KERNELS[n]} of {x.shape}"
-        alone, shared = answer(types[n]), answer(types[n])
+    calls = [(name, sample(name, dtype, s, rng)) for name, dtype in KERNELS for s in SHAPES]
+    results = engine(target, [(REDUCTIONS[name], x) for name, x in calls])
+    for (name, x), result in zip(calls, results, strict=True):
+        where = f"{name} of {x.dtype}{x.shape}"
         if x.shape[1] == 0 and name in ("max", "min"):
-            assert alone is None and shared is None, where
-            continue
-        assert alone.tobytes() == shared.tobytes(), where
-        if x.shape[1] == 0 and name == "mean":
-            assert alone.shape == (2, 3) and np.isnan(alone).all(), where
-        elif name in ("mean", "sum", "sum_of_squares") and alone.dtype.kind == "f":
+            assert result is None, where
+        elif x.shape[1] == 0 and name == "mean":
+            assert result.shape == (2, 3) and np.isnan(result).all(), where
+        elif name in ("mean", "sum", "sum_of_squares") and result.dtype.kind == "f":
             wide = x.astype(np.float64)
-            error = np.abs(alone - REDUCTIONS[name](wide))
+            error = np.abs(result - REDUCTIONS[name](wide))
             assert (error <= 2e-6 * REDUCTIONS[name](np.abs(wide))).all(), where
         else:
-            np.testing.assert_array_equal(alone, REDUCTIONS[name](x), where, strict=True)
+            np.testing.assert_array_equal(result, REDUCTIONS[name](x), where, strict=True)
 
 
 @pytest.fixture
