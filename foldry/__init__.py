@@ -1,5 +1,7 @@
 """Fused kernels for array code with reductions."""
 
+import importlib
+
 from foldry.compiler.graph import Graph as Graph
 from foldry.errors import UnsupportedError as UnsupportedError
 from foldry.frontend.eager import function as _eager
@@ -10,11 +12,18 @@ from foldry.frontend.trace import trace as trace
 from foldry.pipeline import compile as compile
 from foldry.runtime.cache import cache_info as cache_info
 from foldry.runtime.module import Module as Module
+from foldry.runtime.saving import load as load
 from foldry.runtime.threads import get_num_threads as get_num_threads
 from foldry.runtime.threads import set_num_threads as set_num_threads
 from foldry.schedules.cpu import CpuSchedule as CpuSchedule
 from foldry.schedules.cuda import CudaSchedule as CudaSchedule
 from foldry.spec import Spec as Spec
+
+_ON_DEMAND = {
+    "tune": "foldry.tuning.tuner",
+    "export_c": "foldry.export.c",
+    "from_onnx": "foldry.frontend.onnx",
+}
 
 sum = _eager("sum")
 prod = _eager("prod")
@@ -52,3 +61,10 @@ softmax = _eager("softmax")
 log_softmax = _eager("log_softmax")
 layer_norm = _eager("layer_norm")
 rms_norm = _eager("rms_norm")
+
+
+def __getattr__(name: str) -> object:
+    """What needs further libraries is imported on first use."""
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module 'foldry' has no attribute {name!r}")
+    return getattr(importlib.import_module(_ON_DEMAND[name]), name)

@@ -36,7 +36,8 @@ class Torch:
         return int(array.data_ptr())
 
     def stream(self) -> int:
-        return int(self.torch.cuda.current_stream(self.ordinal).cuda_stream)
+        # What torch.compile calls too: torch.cuda.current_stream takes longer than the launch.
+        return int(self.torch._C._cuda_getCurrentRawStream(self.ordinal))
 
 
 class CuPy:
@@ -44,10 +45,13 @@ class CuPy:
         self.cupy, self.ordinal = sys.modules["cupy"], ordinal
 
     def allocator(self, layout: Layout) -> Callable[[], Any]:
+        cupy, nbytes = self.cupy, math.prod(layout.shape) * layout.dtype.itemsize
+
         def allocate() -> Any:
-            with self.cupy.cuda.Device(self.ordinal):
-                memory = self.cupy.cuda.alloc(math.prod(layout.shape) * layout.dtype.itemsize)
-                return self.cupy.ndarray(layout.shape, layout.dtype, memory, layout.strides)
+            if cupy.cuda.runtime.getDevice() != self.ordinal:
+                with cupy.cuda.Device(self.ordinal):
+                    return allocate()
+            return cupy.ndarray(layout.shape, layout.dtype, cupy.cuda.alloc(nbytes), layout.strides)
 
         return allocate
 

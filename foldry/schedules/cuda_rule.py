@@ -16,7 +16,8 @@ from foldry.schedules.profile import Profile, profile
 SPECIALISE_FROM = 2**17  # elements; below, the launch takes longer than any kernel
 MOST_FLATTENED = 2400  # instructions in one thread
 ENOUGH_BLOCKS = 1024  # about what an H100 holds at once
-BLOCKS = 4096  # what a split aims at
+BLOCKS = 4096  # what a split of rows aims at
+COLUMN_BLOCKS = 1056  # one wave on an H100: with 4096, the states of a variance cost 10% more
 RESIDENT_VALUES = 32  # of a row, in one thread's registers
 
 
@@ -72,8 +73,11 @@ def _layout(kernel: Kernel, geometry: Geometry, main: int, about: Profile) -> Cu
     if copies > 1:  # as few as make whole accesses, but enough to keep two in flight
         lanes = max(full // math.gcd(full, copies), _power_of_two(2 * full / copies))
     if len(geometry.roles) > 2:
-        lanes = 4 if copies <= 16 else 2
-    lanes = min(lanes, 16, max(_power_of_two(MOST_FLATTENED / copies / _instructions(about)) // 2, 1))
+        lanes = 8 if copies <= 4 else 4 if copies <= 16 else 2
+        schedule = replace(schedule, threads=128)
+    lanes = min(
+        lanes, 16, max(_power_of_two(MOST_FLATTENED / copies / _instructions(about)) // 2, 1)
+    )
     schedule = fit(replace(schedule, lanes=lanes), kernel, geometry)
     if copies == 1 and assign_geometry(geometry, schedule).reduced and len(geometry.roles) == 2:
         # Steps that cannot be one access are better given to neighbouring threads.
@@ -82,13 +86,14 @@ def _layout(kernel: Kernel, geometry: Geometry, main: int, about: Profile) -> Cu
 
 
 def _unroll(schedule: CudaSchedule, geometry: Geometry, about: Profile, itemsize: int) -> int:
-    """Enough for 64 bytes in flight from each thread, unless the code would be long."""
-    copies = math.prod(
-        geometry.loops[n].extent for n in flattened_loops(geometry, schedule.flatten)
-    )
-    values = schedule.lanes * copies
-    most = min(8, RESIDENT_VALUES // values, 400 // (values * _instructions(about)))
-    return max(min(_power_of_two(64 / (values * itemsize)), _power_of_two(most + 1) // 2), 1)
+    """Enough to keep the memory busy. Columns get fewer threads, so each must load more."""
+    flattened = flattened_loops(geometry, schedule.flatten)
+    values = schedule.lanes * math.prod(geometry.loops[n].extent for n in flattened)
+    wanted = (64 if schedule.vector == "reduced" else 256) / (values * itemsize)
+    if len(geometry.roles) > 2:  # arithmetic, not memory, is the limit
+        wanted = 4
+    most = min(8 if schedule.vector == "reduced" else 16, MOST_FLATTENED / (values * _instructions(about)))
+    return min(_power_of_two(wanted), max(_power_of_two(int(most) + 1) // 2, 1))
 
 
 def _along_rows(
@@ -102,10 +107,12 @@ def _along_rows(
     one_loop = (
         len(geometry.of(Role.REDUCED)) == 1 and len(geometry.roles) == 2 and not schedule.flatten
     )
+    reused = about.stages + about.maps > 1
+    if one_loop and not reused and extent * itemsize <= 128 and schedule.lanes * itemsize < ACCESS_BYTES:
+        return replace(schedule, threads=128, team=2, unroll=8)  # more would spend their time merging
     if one_loop and extent % schedule.lanes == 0:
-        reused = about.stages + about.maps > 1
         most = min(RESIDENT_VALUES // schedule.lanes, 16)
-        slots = min(most, max(16 // schedule.lanes, 4), _power_of_two(vectors / 4))
+        slots = min(most, max(4, 32 // (schedule.lanes * itemsize)), _power_of_two(vectors / 4))
         slots = most if vectors > 256 * slots else slots
         team = _power_of_two(vectors / slots)
         if team <= (1024 if reused and rows >= 64 else 256) and slots * _instructions(about) <= 800:
@@ -118,7 +125,8 @@ def _along_rows(
     if not outer and rows < ENOUGH_BLOCKS:
         team = min(_power_of_two(vectors), 256)
     schedule = replace(schedule, team=team, unroll=unroll, outer=outer)
-    return _split_if_few(schedule, rows * team / schedule.threads, geometry, team * schedule.lanes)
+    blocks = rows * team / schedule.threads
+    return _split_if_few(schedule, blocks, BLOCKS, geometry, team * schedule.lanes)
 
 
 def _along_columns(
@@ -134,18 +142,21 @@ def _along_columns(
         across > WARP and teams / across < BLOCKS and extents[-1 - outer] * across >= 4096 * unroll
     ):
         across //= 2
-    team = schedule.threads // across
-    schedule = replace(schedule, team=team, unroll=unroll, outer=outer)
-    return _split_if_few(schedule, teams / across, geometry, team)
+    while across > 2 and math.ceil(teams / across) * across > 1.25 * teams:  # too many would idle
+        across //= 2
+    threads = min(schedule.threads, across * WARP)
+    team = threads // across
+    schedule = replace(schedule, threads=threads, team=team, unroll=unroll, outer=outer)
+    return _split_if_few(schedule, teams / across, COLUMN_BLOCKS, geometry, team)
 
 
 def _split_if_few(
-    schedule: CudaSchedule, blocks: float, geometry: Geometry, sweep: int
+    schedule: CudaSchedule, blocks: float, wanted: int, geometry: Geometry, sweep: int
 ) -> CudaSchedule:
     """`sweep` is the elements of a row that a team takes in one step."""
     grain = sweep * max(schedule.unroll * 4, 16)
     if blocks < ENOUGH_BLOCKS and geometry.count(Role.REDUCED) >= 2 * grain:
-        return replace(schedule, split=BLOCKS, grain=grain)
+        return replace(schedule, split=wanted, grain=grain)
     return schedule
 
 

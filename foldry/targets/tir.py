@@ -17,8 +17,8 @@ from foldry import sizes
 from foldry.dtypes import BOOL, HALVES, INT32, INT64, UINT8, UINT16, DType
 
 _excepthook = sys.excepthook
-import tvm  # noqa: E402
-from tvm import tirx  # noqa: E402
+import tvm as tvm  # noqa: E402
+from tvm import tirx as tirx  # noqa: E402
 
 sys.excepthook = _excepthook  # TVM's own hook ends every child process on an uncaught error
 

@@ -84,9 +84,12 @@ template <class T> static T __shfl_sync(uint, T value, int lane) {
 template <class T> static T __shfl_xor_sync(uint mask, T value, int distance) {
   return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
 }
+static void __syncwarp() { wait_for(FOR_WARP); }
 static void __syncthreads() { wait_for(FOR_BLOCK); }
 static float __fmul_rn(float a, float b) { return a * b; }
 static double __dmul_rn(double a, double b) { return a * b; }
+static float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+static float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 static float from_half(ushort x) { return bits<_Float16>(x); }
 static ushort to_half(float x) { return bits<ushort>((_Float16)x); }
 #define __float_as_uint bits<uint>

@@ -89,3 +89,13 @@ def test_emulator_notices_an_unwritten_result(tmp_path):
 def test_emulator_stops_at_a_fault(tmp_path, old, new, fault):
     with pytest.raises(EmulatorFault, match=fault):
         _planted(tmp_path, old, new)
+
+
+def test_short_rows_are_stored_through_shared_memory(tmp_path):
+    x = np.random.default_rng(0).integers(0, 9, (200, 10)).astype("float32")
+    graph = foldry.trace(lambda x: x - x.max(1, keepdims=True), x)
+    job = Job(graph, [x], CudaSchedule("kept", lanes=2, threads=64, flatten=("reduced",)))
+    assert "__syncwarp" in job.sources[0]
+    library = compile_for_host(job.sources, tmp_path)
+    for backwards in (False, True):
+        assert np.array_equal(job.run(library, backwards), x - x.max(1, keepdims=True))

@@ -11,14 +11,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from foldry import sizes
 from foldry.compiler import ir
 from foldry.compiler.ir import Node
-from foldry.compiler.kernel import Store
+from foldry.compiler.kernel import Place, Store, stages
 from foldry.compiler.nest import Nest
 from foldry.compiler.reducers import State
 from foldry.dtypes import BOOL
 from foldry.runtime.program import Role
-from foldry.schedules.cuda import CudaSchedule, assign_nest, blocks_per_chunk, team_counts
+from foldry.schedules.cuda import (
+    ACCESS_BYTES,
+    WARP,
+    CudaSchedule,
+    assign_nest,
+    blocks_per_chunk,
+    team_counts,
+)
 from foldry.sizes import Size
 from foldry.targets.accumulator import Accumulator, absorb, blocks
+from foldry.targets.cuda import staging
 from foldry.targets.cuda.scalars import CudaCode, ScalarEmitter
 from foldry.targets.cuda.teams import Team
 from foldry.targets.tir import Int, Value, integer
@@ -46,6 +54,9 @@ class ThreadEmitter(ScalarEmitter):
         super().__init__(nest, code, words, schedule.widths)
         self.schedule, self.team = schedule, Team(self, schedule, thread)
         self.member = self.team.member.cast(self.index_type)
+        self.staged_bytes = 0
+        maps = any(store.per_element for store in nest.stores)
+        self.results_are_shared = maps or len(stages(nest.values)) > 1
         self.slots: list[tuple[Size, Node]] = []  # of a resident row: where, and whether inside it
 
     def run(self, block: Value) -> None:
@@ -70,9 +81,8 @@ class ThreadEmitter(ScalarEmitter):
             first = block - chunk * per_chunk
         counts = team_counts(nest, self.loops, schedule)
         total = self.size(sizes.product(counts))
-        number = self.team.number.cast(self.index_type) + first * (
-            schedule.threads // schedule.team
-        )
+        teams = schedule.threads // schedule.team
+        self.number = number = self.team.number.cast(self.index_type) + first * teams
         rest = code.smaller(number, total - 1)
         for loop, count in reversed(list(zip(self.loops.kept, counts, strict=True))):
             counter = rest
@@ -84,6 +94,31 @@ class ThreadEmitter(ScalarEmitter):
                 counter = code.smaller(counter * schedule.lanes, last)
             self.counters[loop] = counter
         return number < total
+
+    def write_run(self, length: int, pieces: Sequence[tuple[Place, Value]]) -> None:
+        schedule, lane, (first, _) = self.schedule, self.loops.lane, pieces[0]
+        nbytes = len(pieces) * ACCESS_BYTES * schedule.threads
+        end_to_end = (
+            self.loops.kept == (lane,)
+            and not self.loops.reduced
+            and self.nest.operands[first.operand].strides[lane] * schedule.lanes == length
+        )
+        full = len(pieces) > 1 and all(piece.lanes == 4 for _, piece in pieces)
+        if not end_to_end or not full or self.staged_bytes + nbytes > staging.MOST_BYTES:
+            super().write_run(length, pieces)
+            return
+        self.staged_bytes += nbytes
+        thread, vectors = (
+            self.team.thread,
+            self.size(self.nest.loops[lane].extent) // schedule.lanes,
+        )
+        whole_warp = self.number + (WARP - 1 - thread % WARP).cast(self.index_type) < vectors
+        with self.code.when(whole_warp):
+            address = self.address(first.operand, self.index(first))
+            values = [piece for _, piece in pieces]
+            staging.store_through_shared(self.code, thread, schedule.threads, address, values)
+        with self.code.when(~whole_warp):
+            super().write_run(length, pieces)
 
     def _find_slots(self) -> None:
         extent = self.size(self.nest.loops[self.loops.lane].extent)
@@ -123,9 +158,9 @@ class ThreadEmitter(ScalarEmitter):
             )
             states = [accumulator.result() for accumulator in accumulators]
         for fold, state in zip(folds, states, strict=True):
-            self.finish(
-                fold, self.team.merge(fold.attr[0], state) if role == Role.REDUCED else state
-            )
+            if role == Role.REDUCED:
+                state = self.team.merge(fold.attr[0], state, for_all=self.results_are_shared)
+            self.finish(fold, state)
 
     def _fold_resident(self, folds: Sequence[Node]) -> list[list[Value]]:
         lane, tiles = self.loops.lane, []

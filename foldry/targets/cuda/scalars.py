@@ -1,6 +1,6 @@
 """One thread's values on a GPU: arithmetic, and memory accesses of up to 16 bytes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,16 @@ static __device__ __forceinline__ ushort to_half(float value) {
   return bits;
 }
 
+static __device__ __forceinline__ float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+static __device__ __forceinline__ float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 """
 
 _LIBRARY = {op: op for op in (*ir.FUNCTIONS, "sqrt", "fma", "floor", "ceil", "trunc", "rint")}
@@ -58,6 +68,13 @@ class CudaCode(Code):
             function, *operands, source_code="", return_type=type_name(dtype, lanes)
         )
         return self.let(call, dtype, lanes)
+
+    def read(self, address: Value, word: DType, lanes: int) -> Value:
+        return self.call("__ldg", word, _pointer(address, word, lanes), lanes=lanes)
+
+    def write(self, address: Value, words: Value) -> None:
+        pointer = _pointer(address, words.dtype, words.lanes)
+        self.run(tirx.call_extern("void", "__stwb", pointer, words.tir))
 
     def bitcast(self, value: Value, dtype: DType) -> Value:
         if value.dtype in _REINTERPRET and value.dtype != dtype:
@@ -93,6 +110,8 @@ class ScalarEmitter(Emitter):
             function = halves.get((args[0].dtype, dtype))
             return code.call(function, dtype, *args) if function else None
         if op in ("max", "min") and dtype != BOOL:
+            if dtype == FLOAT32:
+                return code.call(f"{op}_or_nan", dtype, *args)
             a, b = args
             wins = b < a if op == "max" else a < b
             if dtype.kind == "f":
@@ -129,10 +148,15 @@ class ScalarEmitter(Emitter):
     def store(self, stores: Sequence[Store]) -> None:
         computed = self.evaluate([store.value for store in stores])
         values = dict(zip((store.place for store in stores), computed, strict=True))
-        for run in self._accesses(values):
-            packed = self._pack([values[place] for place in run])
-            pointer = self._pointer(run[0].operand, self.index(run[0]), packed.dtype, packed.lanes)
-            self.code.run(tirx.call_extern("void", "__stwb", pointer, packed.tir))
+        for run in places.runs(values):
+            accesses = self._accesses(run)
+            pieces = [(each[0], self._pack([values[place] for place in each])) for each in accesses]
+            self.write_run(len(run), pieces)
+
+    def write_run(self, length: int, pieces: Sequence[tuple[Place, Value]]) -> None:
+        """Store `length` neighbours, packed into pieces that are each one access."""
+        for place, piece in pieces:
+            self.code.write(self.address(place.operand, self.index(place)), piece)
 
     def _index(self, node: Node) -> Value:
         index = self.index(node.attr)
@@ -141,7 +165,7 @@ class ScalarEmitter(Emitter):
             index = index.cast(INT64) + value * self.code.size(step, self.words)
         return index
 
-    def _accesses(self, wanted: Mapping[Place, object]) -> Iterator[list[Place]]:
+    def _accesses(self, wanted: Iterable[Place]) -> Iterator[list[Place]]:
         """Runs of neighbours, each as long as its alignment allows."""
         for run in places.runs(wanted):
             while run:
@@ -151,11 +175,9 @@ class ScalarEmitter(Emitter):
                 yield run[:width]
                 run = run[width:]
 
-    def _pointer(self, operand: int, index: Value, word: DType, lanes: int) -> Any:
+    def address(self, operand: int, index: Value) -> Value:
         start = integer(self.code.size(self.nest.operands[operand].address, self.words))
-        address = start + index.cast(INT64) * self.nest.operands[operand].dtype.itemsize
-        pointer = tvm.ir.PointerType(tvm.ir.PrimType(type_name(word, lanes)), "global")
-        return tirx.reinterpret(pointer, address.tir)
+        return start + index.cast(INT64) * self.nest.operands[operand].dtype.itemsize
 
     def _read(self, operand: int, index: Value, count: int) -> list[Value]:
         """Memory moves as unsigned words of up to 4 bytes, which are then taken apart."""
@@ -163,7 +185,7 @@ class ScalarEmitter(Emitter):
         size = dtype.itemsize
         word = dtypes.integer("u", min(count * size, 4))
         lanes = count * size // word.itemsize
-        loaded = code.call("__ldg", word, self._pointer(operand, index, word, lanes), lanes=lanes)
+        loaded = code.read(self.address(operand, index), word, lanes)
         words = [code.shuffle([loaded], [lane]) for lane in range(lanes)]
         if size == 8:
             pairs = zip(words[::2], words[1::2], strict=True)
@@ -187,6 +209,11 @@ class ScalarEmitter(Emitter):
             words = [_joined([x.cast(UINT32) for x in xs], 8 * size).cast(word) for xs in groups]
         named = [self.code.let(word.tir, word.dtype) for word in words]
         return self.code.shuffle(named, range(len(named)))
+
+
+def _pointer(address: Value, word: DType, lanes: int) -> Any:
+    pointer = tvm.ir.PointerType(tvm.ir.PrimType(type_name(word, lanes)), "global")
+    return tirx.reinterpret(pointer, address.tir)
 
 
 def _shifted(shift: Any, x: Value, bits: int) -> Value:

@@ -21,15 +21,15 @@ class Team:
         self.number = thread // self.size if self.pace == 1 else thread % self.pace  # in its block
         self.shared: dict[tuple[int, DType], Array] = {}
 
-    def merge(self, reducer: Reducer, state: Sequence[Value]) -> Sequence[Value]:
-        """Every member ends with the same bits, though `combine` need not round symmetrically."""
+    def merge(self, reducer: Reducer, state: Sequence[Value], for_all: bool) -> list[Value]:
+        """For the first member, or with the same bits for all, however `combine` rounds."""
         distance, span = self.pace, self.pace * self.size
         while distance < min(span, WARP):
             other = self._shuffle("__shfl_xor_sync", state, distance)
             state = self.emitter.combine(reducer, state, other)
             distance *= 2
-        if self.size == 1:
-            return state
+        if self.size == 1 or (span <= WARP and not for_all):
+            return list(state)
         if span > WARP:
             return self._across_warps(reducer, state, groups=span // distance)
         return self._shuffle("__shfl_sync", state, self.thread - self.member * self.pace)
@@ -43,9 +43,7 @@ class Team:
             shuffled.append(moved.cast(field.dtype))
         return shuffled
 
-    def _across_warps(
-        self, reducer: Reducer, state: Sequence[Value], groups: int
-    ) -> Sequence[Value]:
+    def _across_warps(self, reducer: Reducer, state: Sequence[Value], groups: int) -> list[Value]:
         """Each group's first member holds its state, in shared memory `pace` slots after the last."""
         code, per_group = self.code, self.size // groups
         if self.shared:
