@@ -72,6 +72,8 @@ def read(path: Path, schedule_type: type) -> Any:
     defaults = {field.name: field.default for field in dataclasses.fields(schedule_type)}
     fields = {name: _frozen(value) for name, value in dict(record["schedule"]).items()}
     for name, value in fields.items():
+        if name not in defaults:
+            raise ValueError(f"a {schedule_type.__name__} has no field {name!r}")
         if type(defaults[name]) in (int, str, tuple) and type(value) is not type(defaults[name]):
             raise TypeError(f"{name} must be like {defaults[name]!r}, not {value!r}")
     return schedule_type(**fields)

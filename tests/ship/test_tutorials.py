@@ -12,7 +12,8 @@ SHOWN = {
     "03": "GB/s",
     "04": "of 64 predictions",
     "05": "ascend:910B1",
-    "06": "int reduce_mean(",
+    "06": "1 kernel for ascend:910B1",
+    "07": "int reduce_mean(",
 }
 PACKAGES = {"02": "matplotlib", "03": "matplotlib", "05": "cuda.bindings"}
 
@@ -22,7 +23,7 @@ def test_tutorial(path, tool, tmp_path, monkeypatch, capsys):
     number = path.name[:2]
     if number in PACKAGES:
         pytest.importorskip(PACKAGES[number])
-    if number == "06":
+    if number == "07":
         tool("cc")
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(path), run_name="__main__")

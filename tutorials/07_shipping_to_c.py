@@ -1,4 +1,4 @@
-"""6. Shipping to C: an object file and a header, run on the program's own threads. Needs cc."""
+"""7. Shipping to C: an object file and a header, run on the program's own threads. Needs cc."""
 
 import subprocess
 from pathlib import Path
