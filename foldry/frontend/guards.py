@@ -1,9 +1,11 @@
 """Noticing when something that a function reads from its surroundings has changed."""
 
 import contextlib
+import ctypes
 import dis
 import functools
 import inspect
+import mmap
 import operator
 import random
 import sys
@@ -21,6 +23,9 @@ from foldry.runtime.arrays import is_array
 _MAX_OBJECTS = 20_000  # past this many, checking costs more than tracing again
 _IMMUTABLE = (type(None), int, float, complex, str, bytes, range, np.generic, np.dtype, np.ufunc)
 _VOLATILE_MODULES = ("numpy.random.", "random.", "secrets.", "time.", "datetime.", "uuid.")
+_OPAQUE = (Iterator, random.Random, MutableMapping, MutableSequence, types.MappingProxyType)
+_BUFFERS = (memoryview, mmap.mmap, ctypes.Array)
+_ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 # Code that uses these can read attributes without naming them.
 _REFLECTION = {"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
@@ -267,7 +272,9 @@ def _is_volatile(x: Any) -> bool:
         return x.nbytes > WATCHED_BYTES or x.dtype.hasobject or isinstance(x, np.ma.MaskedArray)
     if isinstance(x, list | set | deque | dict):
         return len(x) > _MAX_OBJECTS
-    if isinstance(x, Iterator | random.Random | MutableMapping | MutableSequence | memoryview):
+    if isinstance(x, _OPAQUE + _BUFFERS) or any(
+        hasattr(type(x), name) for name in _ARRAY_PROTOCOLS
+    ):
         return True
     if isinstance(x, types.ModuleType):
         return _is_volatile_module(x.__name__)

@@ -28,7 +28,7 @@ from foldry.targets.target import Target
 from foldry.trees import Branch, Fixed, Outline
 
 # Numbers are arguments of the kernels up to this many. More, as in a list of data, are constants.
-MOST_NUMBERS = 64
+MOST_NUMBERS = 512
 
 
 class _Traced(NamedTuple):
