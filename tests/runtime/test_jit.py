@@ -2,9 +2,11 @@
 
 import collections
 import copy
+import ctypes
 import dataclasses
 import gc
 import inspect
+import mmap
 import pickle
 import sys
 import weakref
@@ -152,6 +154,30 @@ def test_arrays_with_arithmetic_of_their_own(x):
     assert foldry.sum(Labelled()) == 4
     with pytest.raises(foldry.UnsupportedError, match="a Labelled as an argument"):
         scaled(Labelled())
+
+
+class Picture:
+    """As an image library's: it converts to a copy, and has no shape or type to show."""
+
+    def __init__(self):
+        self.pixels = [0, 0]
+
+    def __setitem__(self, index, value):
+        self.pixels[index] = value
+
+    @property
+    def __array_interface__(self):
+        return {"shape": (2,), "typestr": "u1", "data": bytes(self.pixels), "version": 3}
+
+
+@pytest.mark.parametrize(
+    "make", [Picture, ctypes.c_uint8 * 2, lambda: mmap.mmap(-1, 2), lambda: bytearray(2)]
+)
+def test_buffers_that_change(make, repeated):
+    buffer, total = make(), foldry.jit(lambda given: np.asarray(given).sum())
+    assert repeated(total, buffer) == 0
+    buffer[1] = 7
+    assert total(buffer) == 7
 
 
 def test_unhashable_arguments(x, repeated):

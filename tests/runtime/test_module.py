@@ -144,3 +144,15 @@ def test_copies_and_introspection(module, square, repeated):
         np.testing.assert_array_equal(other(square, 2.0, axis=0), expected)
     assert "out" in inspect.signature(module).parameters
     assert module.explain().startswith("scaled_sum(x: float32[n, n], scale: float64[])")
+
+
+def test_the_eager_functions_cast_to_out_and_check_it(square):
+    assert foldry.mean(square, 0, out=np.zeros(3, "f8")).tolist() == [4, 5, 6]
+    for out, error in [
+        (np.zeros(4, "f"), ValueError),
+        (np.zeros((1, 3), "f"), ValueError),
+        (np.frombuffer(bytes(12), "f"), ValueError),
+        ([0, 0, 0], TypeError),
+    ]:
+        with pytest.raises(error, match="out"):
+            foldry.sum(square, 0, out=out)
