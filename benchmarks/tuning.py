@@ -15,7 +15,7 @@ from foldry.tuning.report import changes
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=1.5, help="for each workload")
+    parser.add_argument("--seconds", type=float, default=1.2, help="for each workload")
     parser.add_argument("--only", default="", help="a regular expression for workloads' names")
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--trials", action="store_true", help="print every trial too")
