@@ -27,7 +27,7 @@ class Eager(Jit):
             return self._fn(*args, **kwargs)
         named = dict(zip(self._parameters, args, strict=False)) | kwargs
         out = named.get("out")
-        changes = {
+        changes: dict[str, Any] = {
             name: np.asarray(x)
             for name, x in named.items()
             if isinstance(x, list | tuple | range) and name not in _SETTINGS

@@ -62,6 +62,12 @@ def test_operators(take_all, name):
     check(fn, torch.randn(3, 40, 50), taken=taken)
 
 
+def test_infinities_and_nans(take_all):
+    x = torch.randn(4, 50)
+    x[0], x[1, 3], x[2, 5] = -torch.inf, torch.inf, torch.nan
+    check(lambda x: (x.softmax(1), x.log_softmax(1), x.logsumexp(1), x.argmax(1)), x, taken=4)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_halves(take_all, dtype):
     x, weight = torch.randn(40, 50).to(dtype), torch.randn(50).to(dtype)

@@ -34,6 +34,26 @@ def test_sentence_embeddings_of_changing_sizes():
     assert reductions == {"taken": 16, "left": 0}  # 13 layer norms, two sums and a norm
 
 
+def test_a_training_step_with_dropout():
+    model = transformers.AutoModel.from_pretrained(
+        "sentence-transformers/all-MiniLM-L6-v2", num_hidden_layers=1, add_pooling_layer=False
+    ).train()
+    tokens = torch.randint(1000, 20000, (16, 48))
+
+    def loss(tokens):
+        return model(tokens).last_hidden_state.mean(1).softmax(1)[:, 0].log().sum()
+
+    gradients = []
+    for step in (loss, torch.compile(loss, backend="foldry", fullgraph=True)):
+        torch.manual_seed(1)
+        with torch.enable_grad():
+            parts = torch.autograd.grad(step(tokens), list(model.parameters()))
+        gradients.append(torch.cat([part.flatten() for part in parts]))
+    expected, actual = gradients
+    assert (actual - expected).norm() < 1e-5 * expected.norm()
+    assert reductions["taken"] > 3  # there are three layer norms
+
+
 def test_image_features():
     model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
     image = torch.randn(1, 3, 224, 224)

@@ -5,9 +5,9 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from functorch.compile import make_boxed_func
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
 
 from foldry.frontend.torch import operators, regions
 from foldry.frontend.torch.fusing import fused
@@ -39,4 +39,5 @@ def _compile(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
             calls[region] = outcome
     taken = sum(operators.is_reduction(node) for region in calls for node in region.nodes)
     reductions.update(taken=taken, left=present - taken)
-    return make_boxed_func(fx.GraphModule(module, regions.replace(module.graph, calls)).forward)
+    # Boxed arguments let the backward graph free each saved tensor after its last use.
+    return boxed_nop(fx.GraphModule(module, regions.replace(module.graph, calls)), example_inputs)

@@ -56,6 +56,12 @@ def _var_mean(x: Tracer, dim: Any = None, correction: Any = None, keepdim: bool 
     return aten.var(x, dim, correction=correction, keepdim=keepdim), aten.mean(x, dim, keepdim)
 
 
+def _log_softmax(x: Tracer, dim: int, widen: bool) -> Any:
+    """One infinite logit makes its whole row NaN in torch, though not in SciPy."""
+    overflowed = aten.amax(x, dim, keepdim=True) == np.inf
+    return np.where(overflowed, np.nan, normalisers.log_softmax(x, _axes(x, dim)))
+
+
 def _layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: Any) -> Any:
     x, axes = _wide(x), tuple(range(-len(shape), 0))
     mean = x.mean(axes, keepdims=True)
@@ -139,7 +145,7 @@ _SEVERAL_PASSES = _overloads({
         _axes(x, dim), keepdims=keepdim,
     ),
     "_softmax": lambda x, dim, widen: normalisers.softmax(x, _axes(x, dim)),
-    "_log_softmax": lambda x, dim, widen: normalisers.log_softmax(x, _axes(x, dim)),
+    "_log_softmax": _log_softmax,
     "_softmax_backward_data": lambda grad, y, dim, _: y * (grad - aten.sum(grad * y, dim, True)),
     "_log_softmax_backward_data": lambda grad, y, dim, _: (
         grad - np.exp(y) * aten.sum(grad, dim, True)
