@@ -1,0 +1,182 @@
+"""Ascend's schedule record, and the passes that it makes of a kernel."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from foldry import sizes
+from foldry.compiler import ir, streaming
+from foldry.compiler.accumulation import narrow_positions
+from foldry.compiler.ir import Node
+from foldry.compiler.kernel import Kernel, stages
+from foldry.compiler.nest import Nest, specialise
+from foldry.compiler.splitting import chunking, split
+from foldry.dtypes import FLOAT32, FLOAT64
+from foldry.runtime.ascend.products import BLOCK_BYTES, Product
+from foldry.runtime.ascend.program import Arrangement
+from foldry.runtime.ascend.tiling import LEAST_STEPS
+from foldry.runtime.geometry import SHORT, Geometry
+from foldry.runtime.program import Role
+from foldry.runtime.variant import COMPACT_REACH, WORKSPACE, Derived, Facts, LoopFacts
+from foldry.schedules.cpu import CpuSchedule
+from foldry.sizes import Size
+
+TILES = (8192, 4096, 2048, 1024, 512, 256)
+STATES_A_BLOCK = BLOCK_BYTES // 4
+LEAST_CHUNK = 64  # reduced elements: the states in the workspace then add a few per cent of traffic
+
+
+@dataclass(frozen=True)
+class AscendSchedule:
+    """How one kernel runs on the vector cores. Whatever does not fit is scaled back."""
+
+    vector: Literal["kept", "reduced"] = "reduced"  # the loop that runs along a tile's rows
+    tile: int = TILES[0]  # the most elements in a tile; each launch chooses its shape
+    split: bool = False  # share a reduced loop among the cores, through a workspace
+    rows: Literal["recomputed", "resident", "merged"] = "recomputed"  # between dependent stages
+    scalar: tuple[int, ...] = ()  # operands whose rows overlap or run backwards, which DMA cannot
+
+    def __post_init__(self) -> None:
+        if self.vector not in ("kept", "reduced"):
+            raise ValueError(f"vector is 'kept' or 'reduced', not {self.vector!r}")
+        if self.tile not in TILES:
+            raise ValueError(f"tile must be one of {TILES}, not {self.tile!r}")
+        if self.rows not in ("recomputed", "resident", "merged"):
+            raise ValueError(f"rows are 'recomputed', 'resident' or 'merged', not {self.rows!r}")
+
+
+@dataclass(frozen=True)
+class OnCpu:
+    """The schedule of a kernel that the vector cores cannot run."""
+
+    reason: str
+    schedule: CpuSchedule
+
+    def __str__(self) -> str:
+        return f"runs on the CPU target, since {self.reason}; {self.schedule}"
+
+
+class Tiled(NamedTuple):
+    """The loops that a tile spans. A map has no reduced one, unless a kept one stands in."""
+
+    lane: int
+    step: int | None
+    arrangement: Arrangement
+
+    @property
+    def row(self) -> int | None:
+        return self.lane if self.arrangement == "rows" else self.step
+
+    @property
+    def column(self) -> int:
+        return self.step if self.arrangement == "rows" and self.step is not None else self.lane
+
+
+def tiled_loops(form: Geometry | Facts, schedule: AscendSchedule) -> Tiled:
+    kept, reduced = ([n for n, x in enumerate(form.loops) if x[0] == role] for role in Role)
+    if reduced:
+        return Tiled(kept[-1], reduced[-1], "rows" if schedule.vector == "reduced" else "columns")
+    if schedule.vector == "reduced" and len(kept) > 1:
+        return Tiled(kept[-2], kept[-1], "rows")
+    return Tiled(kept[-1], None, "flat")
+
+
+def facts(geometry: Geometry, schedule: AscendSchedule) -> Facts:
+    """Compile in only which operands stand still, and which are contiguous along a tile."""
+    tiled = tiled_loops(geometry, schedule)
+    empty = any(loop.extent == 0 for loop in geometry.loops)
+    loops = []
+    for number, (role, extent, strides) in enumerate(geometry.loops):
+        known = {0, 1} if number in (tiled.lane, tiled.step) else {0}
+        if empty or extent == 1:
+            known = set()
+        short = role > Role.REDUCED and extent <= SHORT
+        fixed = tuple(stride if stride in known else None for stride in strides)
+        loops.append(LoopFacts(int(role), extent if short else None, fixed))
+    longest = None
+    if schedule.split:
+        longest = max(geometry.of(Role.REDUCED), key=lambda n: geometry.loops[n].extent)
+    return Facts(tuple(loops), len(geometry.gathered), geometry.reach < COMPACT_REACH, longest)
+
+
+def resident_loads(values: list[Node], nest: Nest) -> list[Node]:
+    """The loads worth keeping in the buffer: those of several stages, and those of every row."""
+    reduced, kept = set(nest.of(Role.REDUCED)), set(nest.of(Role.KEPT))
+    sweeps = [[arg for fold in folds for arg in fold.args] for folds in stages(values)]
+    sweeps.append([v for v, store in zip(values, nest.stores, strict=True) if store.per_element])
+
+    def stage_result(node: Node) -> bool:
+        return node.op == "reduce" and bool(node.attr[1] == Role.REDUCED)
+
+    loads = [n for roots in sweeps for n in ir.walk(roots, stage_result) if n.op == "load"]
+    return [
+        load
+        for load in dict.fromkeys(loads)
+        if not load.args
+        and (moves := nest.free(load)) & reduced
+        and moves <= reduced | kept
+        and (loads.count(load) > 1 or not moves & kept)
+    ]
+
+
+def resident_elements(loads: list[Node], product: Product) -> int:
+    """Of each such load. Together they take half of the buffer."""
+    itemsizes = sum(load.dtype.itemsize for load in loads)
+    return itemsizes and product.buffer_bytes // 2 // itemsizes // LEAST_STEPS * LEAST_STEPS
+
+
+class Passes(NamedTuple):
+    nests: list[tuple[Nest, Tiled]]  # to launch in turn
+    workspace: Size = 0
+    derived: Derived = ()
+
+
+def tiled_nest(kernel: Kernel, assumed: Facts, schedule: AscendSchedule) -> tuple[Nest, Tiled]:
+    nest, tiled = narrow_positions(specialise(kernel, assumed)), tiled_loops(assumed, schedule)
+    if tiled.step is not None and not nest.of(Role.REDUCED):
+        loops = list(nest.loops)
+        loops[tiled.step] = loops[tiled.step]._replace(role=Role.REDUCED)
+        stores = tuple(store._replace(per_element=True) for store in nest.stores)
+        nest = dataclasses.replace(nest, loops=tuple(loops), stores=stores)
+    if schedule.rows == "merged":
+        nest = nest.with_values(streaming.stream(nest.values))
+    return nest, tiled
+
+
+def passes(kernel: Kernel, assumed: Facts, schedule: AscendSchedule, product: Product) -> Passes:
+    nest, tiled = tiled_nest(kernel, assumed, schedule)
+    if assumed.split is None:
+        return Passes([(nest, tiled)])
+    nests, workspace = split(nest, assumed.split)
+    merging = Tiled(tiled.lane, len(nest.loops), "columns")
+    placed = [(_own_states(n, len(nest.operands)), tiled if n.window else merging) for n in nests]
+
+    # Each core needs a block of states to itself, and a map enough chunks for two waves.
+    kept, reduced = (sizes.product(nest.loops[n].extent for n in nest.of(role)) for role in Role)
+    each = sizes.ceil_divide(STATES_A_BLOCK, kept)
+    if any(store.per_element for store in nest.stores):
+        each = sizes.maximum(each, 4)
+    derived = chunking(
+        nest.loops[assumed.split].extent,
+        wanted=each * product.cores,
+        most=reduced // LEAST_CHUNK,
+        multiple=LEAST_STEPS if assumed.split == tiled.column else 1,
+    )
+    return Passes(placed, workspace + BLOCK_BYTES * len(nests[-1].operands), derived)
+
+
+def _own_states(nest: Nest, first: int) -> Nest:
+    """Keep the workspace's states in float32, and start each on a block of its own."""
+    operands = list(nest.operands)
+    for number, operand in enumerate(operands[first:], first):
+        base = sizes.symbol(WORKSPACE)
+        blocks = (operand.address - base) // BLOCK_BYTES + (number - first)
+        dtype = FLOAT32 if operand.dtype == FLOAT64 else operand.dtype
+        operands[number] = operand._replace(dtype=dtype, address=base + blocks * BLOCK_BYTES)
+
+    def narrowed(node: Node) -> Node:
+        if node.op in ("load", "part") and node.dtype == FLOAT64:
+            return Node(node.op, node.args, FLOAT32, (), node.attr)
+        return node
+
+    return dataclasses.replace(nest, operands=tuple(operands)).rewritten(narrowed)

@@ -1,0 +1,1 @@
+"""Lowers kernels to tile programs for Ascend, and prints those as HIVM MLIR."""

@@ -1,0 +1,99 @@
+"""Completes a tile program for its launcher: arguments, buffers and the shape of the work."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from foldry import sizes
+from foldry.compiler.kernel import Store
+from foldry.compiler.nest import Nest
+from foldry.runtime.ascend import program as tiles
+from foldry.runtime.ascend.program import (
+    Given,
+    HostStep,
+    Pointer,
+    Sweep,
+    TileProgram,
+    Work,
+    Written,
+)
+from foldry.runtime.program import Role
+from foldry.schedules.ascend import Tiled
+from foldry.schedules.ascend_rule import lane_multiple
+from foldry.sizes import Size, Symbolic
+from foldry.targets.ascend import buffers
+from foldry.targets.ascend.writing import Writer
+
+
+def kept_loops(nest: Nest) -> list[int]:
+    """In the order in which they are flattened. Chunks come first, as in the workspace."""
+    loops = nest.of(Role.KEPT)
+    return [loops[-1], *loops[:-1]] if nest.window else loops
+
+
+def work(
+    nest: Nest, tiled: Tiled, capacity: int, resident: int, pointers: Mapping[int, Pointer]
+) -> Work:
+    reduced = [
+        nest.window.size if nest.window and nest.window.loop == n else nest.loops[n].extent
+        for n in nest.of(Role.REDUCED)
+    ]
+    roles = {loop.role for loop in nest.loops if loop.role > Role.REDUCED}
+    return Work(
+        tiled.arrangement,
+        capacity,
+        tuple(nest.loops[n].extent for n in kept_loops(nest)),
+        tuple(reduced),
+        sum(sizes.product(nest.loops[n].extent for n in nest.of(role)) for role in roles),
+        lane_multiple(nest),
+        resident,
+        tuple(_written(nest, store, pointers[store.place.operand]) for store in nest.stores),
+    )
+
+
+def _written(nest: Nest, store: Store, pointer: Pointer) -> Written:
+    strides = nest.operands[store.place.operand].strides
+    sweeps = {}
+    weight: Size = 1
+    for loop in reversed(kept_loops(nest)):
+        sweeps[loop] = Sweep(nest.loops[loop].extent, strides[loop], weight)
+        weight *= nest.loops[loop].extent
+    if store.per_element:
+        sweeps |= {n: Sweep(nest.loops[n].extent, strides[n], 0) for n in nest.of(Role.REDUCED)}
+        if window := nest.window:
+            weight = sweeps.pop(window.chunks).weight
+            sweeps[window.loop] = sweeps[window.loop]._replace(weight=weight, divisor=window.size)
+    return Written(pointer.name, pointer.dtype.itemsize, tuple(sweeps.values()))
+
+
+def program(
+    name: str,
+    nest: Nest,
+    code: Writer,
+    pointers: Mapping[int, Pointer],
+    host: Sequence[HostStep],
+    described: Work,
+) -> TileProgram:
+    parts = list(_parts(code.body))
+    used = {name for part in parts if isinstance(part, Symbolic) for name in sizes.names(part)}
+    defined = {tiles.CORE}
+    for statement in tiles.walk(code.body):
+        defined.update(field for field in statement[:2] if isinstance(field, str))
+    operands = sorted(pointers)
+    return TileProgram(
+        name,
+        tuple(pointers[operand] for operand in operands),
+        tuple(nest.operands[operand].address for operand in operands),
+        tuple(sorted(used - defined | {"levels"})),
+        tuple(dict.fromkeys(part for part in parts if isinstance(part, Given))),
+        tuple(host),
+        *buffers.place(code.buffers, code.body),
+        described,
+        tuple(code.body),
+    )
+
+
+def _parts(record: Any) -> Iterator[Any]:
+    yield record
+    if isinstance(record, tuple | list):
+        for field in record:
+            yield from _parts(field)

@@ -1,0 +1,154 @@
+"""An Ascend product as a target, with the CPU standing in for its AI CPU."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from foldry import sizes
+from foldry.compiler.kernel import Kernel
+from foldry.runtime.ascend import counting
+from foldry.runtime.ascend import program as tiles
+from foldry.runtime.ascend.device import Simulated, for_host
+from foldry.runtime.ascend.products import BLOCK_BYTES, Product, product_named
+from foldry.runtime.ascend.program import TileProgram
+from foldry.runtime.ascend.tiling import LEAST_STEPS
+from foldry.runtime.geometry import Geometry
+from foldry.runtime.plan import Plan
+from foldry.runtime.program import Program
+from foldry.runtime.variant import Binary, Facts, Pass
+from foldry.schedules import ascend as schedules
+from foldry.schedules import ascend_rule
+from foldry.schedules.ascend import TILES, AscendSchedule, OnCpu
+from foldry.sizes import Size
+from foldry.targets.ascend import export
+from foldry.targets.ascend.legalising import Lacking, legalise
+from foldry.targets.ascend.lowering import lower
+from foldry.targets.cpu import target as cpu
+
+Schedule: TypeAlias = AscendSchedule | OnCpu
+
+# Turns the simulator's work into the seconds that the tuner ranks by. It is a unit, not a clock.
+NOMINAL_WORK_RATE = 1e9
+
+
+@dataclass(frozen=True)
+class AscendTarget:
+    product: Product
+    host: cpu.CpuTarget
+    schedule_type = AscendSchedule
+
+    @property
+    def device(self) -> Simulated:
+        return Simulated(self.product)
+
+    def schedule(self, kernel: Kernel, geometry: Geometry, pinned: Schedule | None) -> Schedule:
+        try:
+            _check_types(kernel)
+            if isinstance(pinned, AscendSchedule):
+                wanted = ascend_rule.fit(pinned, kernel, geometry, self.product)
+            else:
+                wanted = ascend_rule.default(kernel, geometry, self.product)
+            return _shrunk(kernel, schedules.facts(geometry, wanted), wanted, self.product)
+        except Lacking as reason:
+            return OnCpu(str(reason), self.host.schedule(kernel, geometry, None))
+
+    def general(self, kernel: Kernel, facts: Facts) -> Schedule:
+        try:
+            _check_types(kernel)
+            return _shrunk(kernel, facts, AscendSchedule(), self.product)
+        except Lacking as reason:
+            return OnCpu(str(reason), self.host.general(kernel, facts))
+
+    def facts(self, kernel: Kernel, geometry: Geometry, schedule: Schedule) -> Facts:
+        if isinstance(schedule, OnCpu):
+            return self.host.facts(kernel, geometry, schedule.schedule)
+        return schedules.facts(geometry, schedule)
+
+    def build(self, name: str, kernel: Kernel, facts: Facts, schedule: Schedule) -> Binary:
+        if isinstance(schedule, OnCpu):
+            binary = self.host.build(name, kernel, facts, schedule.schedule)
+            return for_host(binary, self.host.device)
+        programs, planned = _named_programs(name, kernel, facts, schedule, self.product)
+        passes = tuple(Pass(each.symbol, _words(each), self.product.cores, 0) for each in programs)
+        return Binary(tiles.encode(programs), passes, planned.workspace, planned.derived)
+
+    def source(self, name: str, kernel: Kernel, facts: Facts, schedule: Schedule) -> str:
+        if isinstance(schedule, OnCpu):
+            return f"// {name} {schedule}\n"
+        programs, _ = _named_programs(name, kernel, facts, schedule, self.product)
+        return "\n".join(export.source(each, self.product) for each in programs)
+
+    def needs(self, kernel: Kernel, facts: Facts, schedule: Schedule) -> Iterable[Size]:
+        if isinstance(schedule, OnCpu):
+            return self.host.needs(kernel, facts, schedule.schedule)
+        return ascend_rule.needs(kernel, facts, schedule, self.product)
+
+    def neighbours(
+        self, kernel: Kernel, geometry: Geometry, schedule: Schedule
+    ) -> Iterable[AscendSchedule]:
+        return () if isinstance(schedule, OnCpu) else ascend_rule.neighbours(schedule)
+
+    def timer(self, program: Program, plan: Plan, examples: Sequence[Any]) -> Callable[[], float]:
+        """An estimate: the work of each launch's busiest core. Kernels on the CPU add nothing."""
+        with counting() as launches:
+            self.device.launcher(program, plan, examples)(*examples)
+        work = sum(max(launch.work) for launch in launches)
+        return lambda: max(work, 1) / NOMINAL_WORK_RATE
+
+    def machine(self) -> str:
+        return f"simulated {self.product.name}"
+
+    def bandwidth(self, nbytes: int) -> float:
+        return self.product.cores * BLOCK_BYTES * NOMINAL_WORK_RATE
+
+
+def named(name: str) -> AscendTarget:
+    return AscendTarget(product_named(name), cpu.named("cpu"))
+
+
+@functools.lru_cache(maxsize=1024)
+def _check_types(kernel: Kernel) -> None:
+    if kernel.has_complex:
+        raise Lacking("the vector cores have no complex arithmetic")
+    legalise(kernel.values)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shrunk(
+    kernel: Kernel, facts: Facts, wanted: AscendSchedule, product: Product
+) -> AscendSchedule:
+    """With the largest tile that the buffer can hold."""
+    for tile in TILES[TILES.index(wanted.tile) :]:
+        schedule = dataclasses.replace(wanted, tile=tile)
+        programs, _ = _programs(kernel, facts, schedule, product)
+        if tile < LEAST_STEPS * max(each.work.lane_multiple for each in programs):
+            if tile == wanted.tile:
+                return _shrunk(kernel, facts, dataclasses.replace(wanted, tile=2 * tile), product)
+            break
+        if max(each.buffer_bytes for each in programs) <= product.buffer_bytes:
+            return schedule
+    if wanted.rows == "resident":
+        return _shrunk(kernel, facts, dataclasses.replace(wanted, rows="recomputed"), product)
+    raise Lacking("even its smallest tiles overflow the Unified Buffer")
+
+
+@functools.lru_cache(maxsize=64)
+def _programs(
+    kernel: Kernel, facts: Facts, schedule: AscendSchedule, product: Product
+) -> tuple[list[TileProgram], schedules.Passes]:
+    planned = schedules.passes(kernel, facts, schedule, product)
+    return [lower("", nest, tiled, schedule, product) for nest, tiled in planned.nests], planned
+
+
+def _named_programs(
+    name: str, kernel: Kernel, facts: Facts, schedule: AscendSchedule, product: Product
+) -> tuple[list[TileProgram], schedules.Passes]:
+    programs, planned = _programs(kernel, facts, schedule, product)
+    return [each._replace(symbol=f"{name}_{n}") for n, each in enumerate(programs)], planned
+
+
+def _words(program: TileProgram) -> tuple[str, ...]:
+    """The plan's words that its pointers start from."""
+    return tuple(sorted({name for address in program.addresses for name in sizes.names(address)}))

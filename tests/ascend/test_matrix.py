@@ -1,0 +1,106 @@
+"""The conformance matrix, judged by the oracle and by Huawei's tools."""
+
+import functools
+
+import ascend_vendor as vendor
+import matrix
+import numpy as np
+import pytest
+
+import foldry
+from foldry.runtime.ascend.products import PRODUCTS
+
+CASES = {case.name: case for case in matrix.CASES}
+
+# Every pattern, with tails, and every instruction. The drift cases are left out: the rewrite adds
+# a vreduce's elements one by one, where the device's library adds them as a tree.
+REWRITTEN = [
+    "pattern-R-long",
+    "pattern-KR-tail",
+    "pattern-KR-rows-of-17",
+    "pattern-RK-tail",
+    "pattern-RK-narrow-columns",
+    "pattern-KRK",
+    "pattern-RKR",
+    "pattern-KRKR",
+    "pattern-map",
+    "reducer-var-long",
+    "reducer-argmin-ties",
+    "reducer-masked-mean",
+    "reducer-all-any",
+    "type-int32",
+    "type-float16-softmax",
+    "type-bfloat16-rms-norm",
+    "layout-reversed",
+    "layout-strided",
+    "special-max-min",
+    "special-arg",
+    "special-logsumexp",
+    "stages-softmax-columns",
+    "stages-softmax-one-row",
+    "stages-layer-norm",
+    "nested-k-means",
+    "gather-cross-entropy",
+    "function-exp-log",
+    "function-integer-division",
+]
+
+
+@functools.cache
+def simulated(name):
+    case = CASES[name]
+    inputs = case.make(np.random.default_rng(0))
+    module = foldry.compile(foldry.trace(case.fn, *inputs), target="ascend")
+    return module, inputs, module(*inputs)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_simulator_keeps_the_accuracy_contract(name):
+    _, inputs, results = simulated(name)
+    matrix.check(CASES[name], inputs, results)
+
+
+@vendor.required
+@pytest.mark.parametrize("name", CASES)
+def test_the_vendor_accepts_every_kernel(name):
+    module = simulated(name)[0]
+    source = "\n".join({kernel.source for kernel in module.kernels})
+    lowered = vendor.for_device(source, module.device.product)
+    assert lowered.count("hacc.entry") == source.count("hacc.entry")
+    assert not vendor.unlinked(lowered)
+
+
+@vendor.required
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_the_vendors_cpu_rewrite_agrees(name, monkeypatch):
+    module, inputs, ours = simulated(name)
+    assert "CPU" not in module.explain()
+    vendor.use_cpu_rewrite(monkeypatch)
+    theirs = module(*inputs)
+    matrix.check(CASES[name], inputs, theirs)
+    for a, b in zip(*(r if isinstance(r, tuple) else (r,) for r in (ours, theirs)), strict=True):
+        if a.dtype.kind in "biu":
+            np.testing.assert_array_equal(a, b)
+        else:  # sums are grouped differently, which can also move a 16-bit result by one place
+            a, b, tolerance = a.astype("f8"), b.astype("f8"), 1e-5 if a.itemsize == 4 else 2**-7
+            scale = np.abs(a[np.isfinite(a)]).mean() if np.isfinite(a).any() else 0
+            np.testing.assert_allclose(a, b, rtol=tolerance, atol=1e-5 * scale)
+
+
+@vendor.required
+@pytest.mark.parametrize("product", PRODUCTS, ids=lambda product: product.name)
+def test_the_capability_table_is_the_vendors(product):
+    graph = foldry.trace(lambda x: x.sum(1), foldry.Spec(("rows", 768), "float32"))
+    source = foldry.compile(graph, target=f"ascend:{product.name}").kernels[0].source
+    lowered = vendor.for_device(source, product)
+    assert f'"VECTOR_CORE_COUNT", {product.cores} :' in lowered
+    assert f'"UB_SIZE", {product.buffer_bytes * 8} :' in lowered
+
+
+@vendor.required
+def test_the_vendor_rejects_an_overflow():
+    module = simulated("pattern-KR-tail")[0]
+    kernel = module.kernels[0]
+    swollen = kernel.source.replace(f"<{kernel.schedule.tile}x", "<65536x")
+    with pytest.raises(vendor.Rejected, match="ub overflow"):
+        vendor.for_device(swollen, module.device.product)

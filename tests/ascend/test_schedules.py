@@ -1,0 +1,97 @@
+"""What the schedules achieve by the simulator's counts, and that any schedule is right."""
+
+import matrix
+import numpy as np
+import pytest
+from oracle import assert_within_bounds
+
+import foldry
+from foldry.runtime.ascend import counting
+from foldry.schedules.ascend import AscendSchedule
+
+
+def compiled(fn, *examples, schedule=None):
+    return foldry.compile(foldry.trace(fn, *examples), target="ascend", schedule=schedule)
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape", "reads"),
+    [
+        pytest.param(lambda x: x.sum(), (2_000_003,), 1, id="all"),
+        pytest.param(lambda x: x.sum(1), (2048, 768), 1, id="rows"),
+        pytest.param(lambda x: x.sum(1), (50, 40_000), 1, id="long-rows"),
+        pytest.param(lambda x: x.sum(0), (2048, 768), 1, id="columns"),
+        pytest.param(lambda x: x.sum(0), (500_000, 3), 1, id="narrow-columns"),
+        pytest.param(lambda x: x.sum(1), (32, 256, 250), 1, id="middle"),
+        pytest.param(lambda x: x.mean((0, 2)), (8, 64, 3136), 1, id="alternating"),
+        pytest.param(lambda x: x.var(1), (1024, 2048), 1, id="variance"),
+        pytest.param(lambda x: x.argmax(1), (512, 1500), 1, id="argmax"),
+        pytest.param(foldry.layer_norm, (128, 16_384), 1, id="layer-norm"),
+        pytest.param(matrix.softmax, (1024, 1001), 1, id="softmax"),
+        pytest.param(lambda x: matrix.softmax(x, 0), (300, 4001), 1, id="softmax-columns"),
+        pytest.param(matrix.softmax, (5, 128_257), 2, id="softmax-not-resident"),
+    ],
+)
+def test_inputs_move_once_and_the_cores_are_busy(fn, shape, reads):
+    x = np.ones(shape, "f4")
+    module = compiled(fn, x)
+    with counting() as launches:
+        module(x)
+    assert sum(launch.loaded[0] for launch in launches) == reads * x.nbytes
+    for launch in launches:
+        assert launch.buffer_bytes <= launch.product.buffer_bytes
+        assert not launch.loaded[0] or launch.busy_cores >= 0.9 * launch.product.cores
+
+
+def test_a_core_loads_the_weights_once():
+    x, w = np.ones((1024, 768), "f4"), np.ones(768, "f4")
+    with counting() as launches:
+        compiled(matrix.layer_norm, x, w, w)(x, w, w)
+    assert [launches[0].loaded[n] for n in range(3)] == [x.nbytes, 48 * w.nbytes, 48 * w.nbytes]
+
+
+@pytest.mark.parametrize("fn", [lambda x: x.sum(1), lambda x: x.max(0), matrix.softmax])
+def test_a_new_size_does_not_compile(fn):
+    module = compiled(fn, foldry.Spec(("rows", "columns"), "float32"))
+    before = foldry.cache_info().compiles
+    for shape in [(2, 3), (7, 33), (100, 768), (1999, 50), (3, 2000)]:
+        x = matrix.sample(np.random.default_rng(0), shape)
+        np.testing.assert_allclose(module(x), fn(x.astype("f8")), rtol=1e-5, atol=1e-4)
+    assert foldry.cache_info().compiles == before
+    assert len(module.kernels[0].variants) == 1
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_schedule_is_right_for_any_layout(seed):
+    rng = np.random.default_rng(seed)
+    shape = rng.permutation([rng.choice([1, 2, 7]), rng.choice([3, 33]), rng.choice([8, 129])])
+    x = matrix.sample(rng, shape, rng.choice(["f4", "f2"])).transpose(rng.permutation(3))
+    x = x[tuple(slice(None, None, rng.choice([1, 1, 1, -1, 2])) for _ in shape)]
+    w = matrix.sample(rng, np.where(rng.random(3) < 0.5, x.shape, 1), x.dtype)
+    axes = tuple(np.flatnonzero(rng.random(3) < 0.5).tolist())
+    fn = [
+        lambda x, w: (x * w).sum(axes, keepdims=True),
+        lambda x, w: (x + w).argmax(seed % 3),
+        lambda x, w: matrix.softmax(x, axes) * w,
+        lambda x, w: x.var(axes, keepdims=True),
+        lambda x, w: x > w,
+    ][seed % 5]
+    schedule = AscendSchedule(
+        vector=str(rng.choice(["kept", "reduced"])),
+        tile=int(rng.choice([256, 1024, 8192])),
+        split=bool(rng.random() < 0.5),
+        rows=str(rng.choice(["recomputed", "resident", "merged"])),
+    )
+    graph = foldry.trace(fn, x, w)
+    module = foldry.compile(graph, target="ascend", schedule=schedule)
+    result = module(x, w)
+    assert_within_bounds(graph, (x, w), result, "result")
+    out = np.zeros(result.shape[::-1], result.dtype).T[::-1]
+    module(x, w, out=out)
+    assert_within_bounds(graph, (x, w), out, "out")
+
+
+@pytest.mark.parametrize("options", [{"tile": 1000}, {"vector": "nested"}, {"rows": "kept"}])
+def test_a_bad_schedule_is_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        AscendSchedule(**options)
