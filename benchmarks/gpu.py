@@ -57,7 +57,7 @@ def time_contender(name: str, pattern: str, timed: bool = True) -> tuple[Seconds
     for workload in chosen(pattern):
         arrays = make(workload)
         calls = ON_GPU[name](workload, arrays)
-        results = [call() for call in calls][0]
+        results, *_ = (call() for call in calls)
         if name == "foldry" and timed:
             verify(workload, arrays, results)
             outputs = results if isinstance(results, tuple) else (results,)
@@ -98,7 +98,9 @@ def main() -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     if not args.skip_checks:
         tests = Path(__file__).parent.parent / "tests" / "cuda" / "test_gpu.py"
-        subprocess.run([sys.executable, "-m", "pytest", "-q", "-n", "8", tests], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--dist=load", tests], check=True
+        )
 
     workloads = chosen(args.only)
     if "inductor" in args.peers:  # fills its disk cache, several at a time

@@ -1,4 +1,4 @@
-"""Runs CUDA modules on the CPU: the product plans and launches, and this stands in for the driver."""
+"""Runs CUDA modules on the CPU: the product plans and launches, and this plays the driver."""
 
 import ctypes
 import dataclasses

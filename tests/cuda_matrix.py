@@ -3,7 +3,11 @@
 The cases are small, so the default rule alone would seldom flatten or split.
 """
 
-from matrix import CASES
+import random
+import warnings
+
+import fuzzing
+from matrix import CASES, Case
 
 from foldry import CudaSchedule
 
@@ -18,11 +22,31 @@ SCHEDULES = {
 }
 
 
-def runs(every):
-    """(name, case, schedule): each schedule takes one case in `every`, and each another one."""
+def _random_run(seed):
+    with warnings.catch_warnings(action="ignore"):
+        drawn = fuzzing.trial(seed)
+    pick = random.Random(seed).choice
+    schedule = CudaSchedule(
+        vector=pick(["kept", "reduced"]),
+        lanes=pick([1, 2, 4]),
+        threads=pick([32, 128]),
+        team=pick([1, 4, 32, 128]),
+        unroll=pick([1, 2, 3]),
+        outer=pick([False, True]),
+        flatten=pick([(), (), ("kept",), ("reduced",), ("nested",)]),
+        split=pick([0, 0, 5]),
+        rows=pick(["streamed", "resident", "merged"]),
+    )
+    name = f"random-{seed}"
+    return name, Case(name, drawn.fn, lambda _: drawn.inputs), pick([None, schedule, schedule])
+
+
+def runs(every, programs):
+    """(name, case, schedule). Each schedule takes one case in `every`; then come random programs."""
     default = [(case.name, case, None) for case in CASES]
-    return default + [
+    pinned = [
         (f"{case.name}/{name}", case, schedule)
         for number, (name, schedule) in enumerate(SCHEDULES.items())
         for case in CASES[number % every :: every]
     ]
+    return [*default, *pinned, *map(_random_run, range(programs))]

@@ -17,7 +17,8 @@ from foldry.runtime.geometry import Geometry, Loop
 from foldry.runtime.program import Program, Role, Step
 from foldry.runtime.variant import Facts, LoopFacts
 from foldry.schedules import cpu_rule
-from foldry.schedules.cpu import CpuSchedule, flattened_loops
+from foldry.schedules.cpu import CpuSchedule
+from foldry.schedules.flattening import flattened_loops
 from foldry.schedules.profile import profile
 from foldry.sizes import Size
 from foldry.spec import Spec

@@ -1,6 +1,7 @@
 """Runs a plan on a GPU: on the caller's stream, in the caller's memory, and without waiting."""
 
 import ctypes
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
@@ -55,12 +56,12 @@ def device_named(name: str) -> Gpu:
 
 
 def _common_place(program: Program, examples: Sequence[Any]) -> DeviceArray:
-    """One of the caller's arrays, which must all be on one GPU. Captured ones may be on the host."""
+    """One of the arrays, which must all be on one GPU. Captured ones may be on the host."""
     interface, counter = program.interface, itertools.count()
     trees.unflatten(interface.arguments, counter)
     captured = range(next(counter), len(interface.inputs))
     names = itertools.chain((each.name for each in interface.inputs), itertools.repeat("out"))
-    places = {}
+    places: dict[str, tuple[str, Any]] = {}
     for number, (name, x) in enumerate(zip(names, examples, strict=False)):
         if type(x) is DeviceArray:
             places.setdefault(
@@ -125,7 +126,7 @@ class Launcher:
             for launch, passes in self.launches:
                 if self.timed:
                     seconds = self.driver.seconds(
-                        lambda p=passes: self._run(p, words, stream), stream
+                        functools.partial(self._run, passes, words, stream), stream
                     )
                     debug.report(program, launch, seconds)
                 else:
@@ -152,4 +153,4 @@ class Launcher:
         start = self.library.address(uploads[-1]) + padding
         if x.size:
             self.driver.upload(start, low, high - low, stream)
-        return start + int(x.ctypes.data) - low
+        return int(start + x.ctypes.data - low)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 from foldry import sizes
 from foldry.compiler import residency, streaming
@@ -10,13 +10,17 @@ from foldry.compiler.accumulation import narrow_positions
 from foldry.compiler.kernel import Kernel
 from foldry.compiler.nest import GONE, Nest, specialise
 from foldry.compiler.splitting import chunking, split
-from foldry.compiler.unrolling import unroll
 from foldry.runtime.geometry import Geometry
 from foldry.runtime.program import Role
 from foldry.runtime.variant import COMPACT_REACH, Derived, Facts, LoopFacts
+from foldry.schedules.flattening import (
+    Loops,
+    check_loop_names,
+    flattened,
+    flattened_loops,
+    loops_named,
+)
 from foldry.sizes import Size
-
-Loops: TypeAlias = Literal["kept", "reduced", "nested"]
 
 # The stack that resident rows share. It fits in the L2 cache of every current core.
 SCRATCH_BYTES = 2**18
@@ -26,7 +30,7 @@ SCRATCH_BYTES = 2**18
 class CpuSchedule:
     """How one kernel runs on a CPU. Whatever does not fit the actual arrays is scaled back."""
 
-    vector: Loops = "reduced"  # lanes run along the innermost such loop that is not flattened
+    vector: Loops = "reduced"  # lanes run along the innermost such loop that is not flat
     lanes: int = 8
     unroll: int = 4  # vectors (or rows, with lanes along a kept loop) folded as one tile
     strip: int = 1  # vectors of kept columns that a task carries through the rows together
@@ -34,58 +38,43 @@ class CpuSchedule:
     split: int = 0  # cut the longest reduced loop, so as to make about this many tasks
     grain: int = 1  # the least number of elements in such a chunk, for one kept index
     rows: Literal["recomputed", "resident", "merged"] = "recomputed"  # between dependent stages
+    prefetch: int = 0  # bytes ahead along a row; in a strip or between stages, the next rows
 
     def __post_init__(self) -> None:
         for name, allowed in (("lanes", (1, 2, 4, 8, 16, 32, 64)), ("unroll", (1, 2, 4, 8))):
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}")
-        if unknown := {self.vector, *self.flatten} - {"kept", "reduced", "nested"}:
-            raise ValueError(f"loops are 'kept', 'reduced' or 'nested', not {unknown.pop()!r}")
+        check_loop_names(self.vector, *self.flatten)
         if self.rows not in ("recomputed", "resident", "merged"):
             raise ValueError(f"rows are 'recomputed', 'resident' or 'merged', not {self.rows!r}")
-        if min(self.strip, self.grain, self.split + 1) < 1:
-            raise ValueError("strip and grain must be at least 1, and split at least 0")
-
-
-def loops_named(loops: Loops, form: Nest | Geometry) -> list[int]:
-    wanted = ("kept", "reduced", "nested").index(loops)
-    roles = [form.loops[number].role for number in range(len(form.loops))]
-    return [number for number, role in enumerate(roles) if min(role, 2) == wanted]
-
-
-def flattened_loops(geometry: Geometry, flatten: tuple[Loops, ...]) -> list[int]:
-    """Each mention takes one more kept or reduced loop; "nested" takes all of those."""
-    chosen: list[int] = []
-    for name in flatten:
-        left = [loop for loop in loops_named(name, geometry) if loop not in chosen]
-        chosen += left[::-1] if name == "nested" else left[-1:]
-    return chosen
+        if min(self.strip, self.grain, self.split + 1, self.prefetch + 1) < 1:
+            raise ValueError("strip and grain must be at least 1, split and prefetch at least 0")
 
 
 def vector_loop(geometry: Geometry, schedule: CpuSchedule) -> int:
-    flattened = flattened_loops(geometry, schedule.flatten)
-    return [n for n in loops_named(schedule.vector, geometry) if n not in flattened][-1]
+    flat = flattened_loops(geometry, schedule.flatten)
+    return [n for n in loops_named(schedule.vector, geometry) if n not in flat][-1]
 
 
 def split_loop(geometry: Geometry, schedule: CpuSchedule) -> int:
-    flattened = flattened_loops(geometry, schedule.flatten)
-    loops = [n for n in geometry.of(Role.REDUCED) if n not in flattened]
+    flat = flattened_loops(geometry, schedule.flatten)
+    loops = [n for n in geometry.of(Role.REDUCED) if n not in flat]
     # An outer loop keeps the inner ones whole, so it wins if it is long enough to share out.
     return max(loops, key=lambda n: min(geometry.loops[n].extent, schedule.split))
 
 
 def facts(geometry: Geometry, schedule: CpuSchedule) -> Facts:
     """Compile in only what changes the instructions, so that other sizes can share the code."""
-    lane, flattened = vector_loop(geometry, schedule), flattened_loops(geometry, schedule.flatten)
+    lane, flat = vector_loop(geometry, schedule), flattened_loops(geometry, schedule.flatten)
     loops = []
     for number, (role, extent, strides) in enumerate(geometry.loops):
         known = {0} if role != Role.KEPT else set()
-        if number in flattened:
+        if number in flat:
             known = {0, 1, -1}
         elif number == lane and schedule.lanes > 1:
-            known = {0, 1, -1, 2, *((3, 4) if flattened else ())}
+            known = {0, 1, -1, 2, *((3, 4) if flat else ())}
         fixed = tuple(stride if stride in known else None for stride in strides)
-        loops.append(LoopFacts(int(role), extent if number in flattened else None, fixed))
+        loops.append(LoopFacts(int(role), extent if number in flat else None, fixed))
     return Facts(
         tuple(loops),
         len(geometry.gathered),
@@ -120,21 +109,15 @@ def passes(kernel: Kernel, assumed: Facts, schedule: CpuSchedule) -> Passes:
     if schedule.rows == "merged":
         nest = nest.with_values(streaming.stream(nest.values))
 
-    def flatten(nest: Nest) -> Nest:
-        for loop in reversed(range(len(assumed.loops))):
-            if assumed.loops[loop].extent is not None:
-                nest = unroll(nest, loop)
-        return nest
-
     if assumed.split is None:
-        if schedule.rows == "resident":  # first, or each flattened copy would claim a row
+        if schedule.rows == "resident":  # first, or each flat copy would claim a row
             nest = residency.keep_rows(nest, SCRATCH_BYTES)
-        return Passes([(flatten(nest), schedule)])
+        return Passes([(flattened(nest, assumed), schedule)])
 
     nests, workspace = split(nest, assumed.split)
     across = schedule.vector == "kept" and "kept" not in schedule.flatten
     merge = CpuSchedule("kept", min(schedule.lanes, 4) if across else 1, unroll=1)
-    scheduled = [(flatten(n), schedule) if n.window else (n, merge) for n in nests]
+    scheduled = [(flattened(n, assumed), schedule) if n.window else (n, merge) for n in nests]
     return Passes(scheduled, workspace, _chunking(nest, assumed, schedule))
 
 

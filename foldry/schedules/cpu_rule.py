@@ -4,20 +4,20 @@ The number of threads plays no part, so it cannot change a result.
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 
 from foldry.compiler.kernel import Kernel
 from foldry.compiler.residency import row_room
-from foldry.runtime.geometry import SHORT, Geometry
+from foldry.runtime.geometry import Geometry
 from foldry.runtime.program import Role
-from foldry.schedules.cpu import (
-    SCRATCH_BYTES,
-    CpuSchedule,
+from foldry.schedules.cpu import SCRATCH_BYTES, CpuSchedule, vector_loop
+from foldry.schedules.flattening import (
     Loops,
+    fit_flatten,
     flattened_loops,
     loops_named,
-    vector_loop,
+    power_of_two,
+    steps,
 )
 from foldry.schedules.machines import Cpu
 from foldry.schedules.profile import Profile, profile
@@ -54,7 +54,7 @@ def default(kernel: Kernel, geometry: Geometry, cpu: Cpu) -> CpuSchedule:
     schedule = min(options, key=lambda option: _cost(option, about, geometry))
 
     flattened = flattened_loops(geometry, schedule.flatten)
-    size = about.instructions * _steps(geometry, flattened)
+    size = about.instructions * steps(geometry, flattened)
     unroll = 1 if size > 48 else 2 if size > 32 else 4 if size > 10 or about.streams > 1 else 8
     schedule = replace(schedule, unroll=unroll if schedule.lanes > 1 else min(unroll, 2))
     if set(geometry.of(Role.REDUCED)) <= set(flattened):
@@ -68,14 +68,14 @@ def default(kernel: Kernel, geometry: Geometry, cpu: Cpu) -> CpuSchedule:
     if schedule.vector == "kept":
         if _streams_rows(geometry, schedule):
             strip = STRIP_STATE_BYTES // (about.state_bytes * schedule.lanes or 1)
-            schedule = replace(schedule, strip=max(2, _power_of_two(strip)))
+            schedule = replace(schedule, strip=max(2, power_of_two(strip)))
         width = min(schedule.strip * schedule.lanes, lane.extent) or 1
         rows = rows // (lane.extent or 1) * math.ceil(lane.extent / width)
         row_bytes *= width
         grain = COLUMN_GRAIN * (16 if width < 128 else 1)
     if len(geometry.roles) > 2:
         grain //= 16
-    dearness = min(_power_of_two(about.instructions // 8), 4) if schedule.vector == "reduced" else 1
+    dearness = min(power_of_two(about.instructions // 8), 4) if schedule.vector == "reduced" else 1
     if rows < ENOUGH_TASKS and length >= 2 * grain and elements * dearness >= SPECIALISE_FROM:
         schedule = replace(schedule, split=TASKS, grain=grain // dearness)
     if about.merged_stages < about.stages and (schedule.split or row_bytes > CACHED_ROW_BYTES):
@@ -89,22 +89,24 @@ def default(kernel: Kernel, geometry: Geometry, cpu: Cpu) -> CpuSchedule:
 def fit(schedule: CpuSchedule, kernel: Kernel, geometry: Geometry) -> CpuSchedule:
     """The nearest schedule that is valid for these loops."""
     about = profile(kernel)
-    flatten = _fit_flatten(schedule.flatten, about, geometry)
+    flatten = fit_flatten(
+        schedule.flatten, geometry, lambda loops: _is_small_enough(loops, about, geometry)
+    )
     flattened = set(flattened_loops(geometry, flatten))
     choices: tuple[Loops, ...] = (schedule.vector, "kept", "reduced")
     vector = next(name for name in choices if set(loops_named(name, geometry)) - flattened)
     if (vector, flatten) != (schedule.vector, schedule.flatten):
         schedule = replace(schedule, vector=vector, flatten=flatten)
     extent = geometry.loops[vector_loop(geometry, schedule)].extent
-    lanes = min(schedule.lanes, _power_of_two(extent))
+    lanes = min(schedule.lanes, power_of_two(extent))
     if any(loop.extent == 0 for loop in geometry.loops):
         return CpuSchedule(vector, 1, 1)
 
     reduced = set(geometry.of(Role.REDUCED)) - flattened
     split = schedule.split if reduced and about.stages else 0
-    copies = _steps(geometry, flattened)
+    copies = steps(geometry, flattened)
     unroll = min(
-        schedule.unroll, _power_of_two(MOST_FLATTENED // (copies * about.instructions or 1))
+        schedule.unroll, power_of_two(MOST_FLATTENED // (copies * about.instructions or 1))
     )
     most_strip = MOST_STRIP_BYTES // (2 * about.state_bytes * lanes * copies or 1)
     strip = max(min(schedule.strip, most_strip), 1) if vector == "kept" and reduced else 1
@@ -121,37 +123,13 @@ def fit(schedule: CpuSchedule, kernel: Kernel, geometry: Geometry) -> CpuSchedul
     return replace(schedule, lanes=lanes, unroll=unroll, strip=strip, split=split, rows=rows)
 
 
-def _fit_flatten(
-    wanted: tuple[Loops, ...], about: Profile, geometry: Geometry
-) -> tuple[Loops, ...]:
-    """Those that are short, and leave a loop for the lanes."""
-    flatten: tuple[Loops, ...] = ()
-    for name in wanted:
-        loops = flattened_loops(geometry, (*flatten, name))
-        added = loops[len(flattened_loops(geometry, flatten)) :]
-        left = {*geometry.of(Role.KEPT), *geometry.of(Role.REDUCED)} - {*loops}
-        short = 0 < _steps(geometry, added) <= SHORT
-        if added and left and short and _is_small_enough(loops, about, geometry):
-            flatten += (name,)
-    return flatten
-
-
 def _is_small_enough(flattened: list[int], about: Profile, geometry: Geometry) -> bool:
     """A kept loop also copies the code that runs once a row."""
-    rows = _steps(geometry, set(flattened) & set(geometry.of(Role.KEPT)))
-    elements = _steps(geometry, flattened)
+    rows = steps(geometry, set(flattened) & set(geometry.of(Role.KEPT)))
+    elements = steps(geometry, flattened)
     return (
         elements * about.instructions <= MOST_FLATTENED and rows * about.size <= 2 * MOST_FLATTENED
     )
-
-
-def _steps(geometry: Geometry, loops: Iterable[int]) -> int:
-    return math.prod(geometry.loops[loop].extent for loop in loops)
-
-
-def _power_of_two(limit: int) -> int:
-    """The largest one within the limit, but 1 at least."""
-    return 1 << max(limit, 1).bit_length() - 1
 
 
 def longest_resident_row(kernel: Kernel) -> int:
@@ -179,22 +157,22 @@ def _layouts(
 def _cost(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> float:
     """Instructions, roughly: what the accesses take, the arithmetic, and starting each loop."""
     lane, flattened = vector_loop(geometry, schedule), flattened_loops(geometry, schedule.flatten)
-    steps = [loop.extent for loop in geometry.loops]
-    steps[lane] = math.ceil(steps[lane] / schedule.lanes)
-    rolled = [number for number in range(len(steps)) if number not in flattened]
-    cost = float(math.prod(steps) * about.instructions)
+    trips = [loop.extent for loop in geometry.loops]
+    trips[lane] = math.ceil(trips[lane] / schedule.lanes)
+    rolled = [number for number in range(len(trips)) if number not in flattened]
+    cost = float(math.prod(trips) * about.instructions)
     for operand in range(len(geometry.offsets)):
         strides = [loop.strides[operand] for loop in geometry.loops]
         innermost = max((number for number in rolled if strides[number]), default=-1)
-        visits = math.prod(steps[number] for number in rolled if number <= innermost)
-        visits *= math.prod(steps[number] for number in flattened if strides[number])
+        visits = math.prod(trips[number] for number in rolled if number <= innermost)
+        visits *= math.prod(trips[number] for number in flattened if strides[number])
         if abs(strides[lane]) > 1:
             columns = any(abs(strides[number]) == 1 for number in flattened)
             visits *= 3 if columns or strides[lane] == 2 else 2 * schedule.lanes
         cost += visits
     for role in geometry.roles:
         if loops := [number for number in geometry.of(role) if number not in flattened]:
-            starts = math.prod(steps[: loops[-1]])
+            starts = math.prod(trips[: loops[-1]])
             across = role != Role.KEPT and loops[-1] == lane
             cost += starts * max(about.stages, 1) * (40 if across else 10)
     return cost * (1 + len(flattened) / 8)  # a specialised kernel must be clearly better

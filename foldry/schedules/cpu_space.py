@@ -6,7 +6,8 @@ from dataclasses import replace
 from foldry.compiler.kernel import Kernel
 from foldry.runtime.geometry import Geometry
 from foldry.schedules import cpu_rule
-from foldry.schedules.cpu import CpuSchedule, Loops, flattened_loops
+from foldry.schedules.cpu import CpuSchedule
+from foldry.schedules.flattening import Loops, flattened_loops
 from foldry.schedules.machines import Cpu
 from foldry.schedules.profile import profile
 

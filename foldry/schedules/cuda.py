@@ -11,12 +11,11 @@ from foldry.compiler.accumulation import narrow_positions
 from foldry.compiler.kernel import Kernel
 from foldry.compiler.nest import Nest, specialise
 from foldry.compiler.splitting import chunking, split
-from foldry.compiler.unrolling import unroll
 from foldry.runtime import variant
 from foldry.runtime.geometry import SHORT, Geometry
 from foldry.runtime.program import Role
 from foldry.runtime.variant import COMPACT_REACH, Derived, Facts, LoopFacts
-from foldry.schedules.cpu import Loops, flattened_loops
+from foldry.schedules.flattening import Loops, check_loop_names, flattened, flattened_loops
 from foldry.sizes import Size, symbol
 
 WARP = 32
@@ -49,8 +48,7 @@ class CudaSchedule:
                 )
         if self.vector not in ("kept", "reduced"):
             raise ValueError(f"vector is 'kept' or 'reduced', not {self.vector!r}")
-        if unknown := set(self.flatten) - {"kept", "reduced", "nested"}:
-            raise ValueError(f"loops are 'kept', 'reduced' or 'nested', not {unknown.pop()!r}")
+        check_loop_names(*self.flatten)
         if self.rows not in ("streamed", "resident", "merged"):
             raise ValueError(f"rows are 'streamed', 'resident' or 'merged', not {self.rows!r}")
         if not 1 <= self.unroll <= 16 or min(self.grain, self.split + 1) < 1:
@@ -76,8 +74,8 @@ def assign(kept: list[int], reduced: list[int], schedule: CudaSchedule) -> Assig
 
 
 def assign_geometry(geometry: Geometry, schedule: CudaSchedule) -> Assignment:
-    flattened = flattened_loops(geometry, schedule.flatten)
-    kept, reduced = ([n for n in geometry.of(role) if n not in flattened] for role in Role)
+    flat = flattened_loops(geometry, schedule.flatten)
+    kept, reduced = ([n for n in geometry.of(role) if n not in flat] for role in Role)
     return assign(kept, reduced, schedule)
 
 
@@ -106,18 +104,17 @@ def blocks_per_chunk(nest: Nest, loops: Assignment, schedule: CudaSchedule) -> S
 
 
 def loop_facts(geometry: Geometry, schedule: CudaSchedule) -> tuple[LoopFacts, ...]:
-    lane, flattened = (
+    lane, flat = (
         assign_geometry(geometry, schedule).lane,
         flattened_loops(geometry, schedule.flatten),
     )
-    empty = any(loop.extent == 0 for loop in geometry.loops)
     loops = []
     for number, (role, extent, strides) in enumerate(geometry.loops):
-        known = range(role != Role.KEPT and not empty)
-        if number in flattened or (number == lane and not empty):
-            known = range(SHORT + 1 if flattened and number == lane else 2)
+        known = range(role != Role.KEPT)
+        if number in flat or (number == lane and schedule.lanes > 1):
+            known = range(SHORT + 1 if flat and number == lane else 2)
         fixed = tuple(stride if stride in known else None for stride in strides)
-        loops.append(LoopFacts(int(role), extent if number in flattened else None, fixed))
+        loops.append(LoopFacts(int(role), extent if number in flat else None, fixed))
     return tuple(loops)
 
 
@@ -167,14 +164,8 @@ def passes(
     if schedule.rows == "merged":
         nest = nest.with_values(streaming.stream(nest.values))
 
-    def flatten(nest: Nest) -> Nest:
-        for loop in reversed(range(len(assumed.loops))):
-            if assumed.loops[loop].extent is not None:
-                nest = unroll(nest, loop)
-        return nest
-
     if assumed.split is None:
-        return [(flatten(nest), schedule)], 0, ()
+        return [(flattened(nest, assumed), schedule)], 0, ()
     nests, workspace = split(nest, assumed.split)
     loops = assign_facts(assumed, schedule)
     multiple = schedule.unroll if assumed.split == loops.tiled else 1
@@ -188,4 +179,8 @@ def passes(
     )
     wide = schedule.vector == "kept" and schedule.threads >= schedule.team * WARP
     merge = CudaSchedule("kept", 1, team=32) if wide else CudaSchedule("reduced", 1, team=256)
-    return [(flatten(n), schedule) if n.window else (n, merge) for n in nests], workspace, derived
+    return (
+        [(flattened(n, assumed), schedule) if n.window else (n, merge) for n in nests],
+        workspace,
+        derived,
+    )

@@ -9,8 +9,8 @@ from foldry.compiler import ir
 from foldry.compiler.kernel import Kernel
 from foldry.runtime.geometry import SHORT, Geometry
 from foldry.runtime.program import Role
-from foldry.schedules.cpu import Loops, flattened_loops
 from foldry.schedules.cuda import ACCESS_BYTES, WARP, CudaSchedule, access_widths, assign_geometry
+from foldry.schedules.flattening import Loops, fit_flatten, flattened_loops, power_of_two, steps
 from foldry.schedules.profile import Profile, profile
 
 SPECIALISE_FROM = 2**17  # elements; below, the launch takes longer than any kernel
@@ -21,7 +21,8 @@ COLUMN_BLOCKS = 1056  # one wave on an H100: with 4096, the states of a variance
 RESIDENT_VALUES = 32  # of a row, in one thread's registers
 
 
-def _power_of_two(at_least: float) -> int:
+def _round_up(at_least: float) -> int:
+    """To a power of two."""
     return 1 << (max(math.ceil(at_least), 1) - 1).bit_length()
 
 
@@ -34,7 +35,9 @@ def default(kernel: Kernel, geometry: Geometry) -> CudaSchedule:
         return GENERAL
     about = profile(kernel)
     main = max(_loaded(kernel), key=lambda n: geometry.footprint(n) * kernel.operands[n].itemsize)
-    schedule = _layout(kernel, geometry, main, about)
+    # Addresses decide only how wide the accesses are, so they cannot change a result.
+    aligned = replace(geometry, alignments=(ACCESS_BYTES,) * len(kernel.operands))
+    schedule = _layout(kernel, aligned, main, about)
     loops = assign_geometry(geometry, schedule)
     if not loops.reduced:
         return fit(schedule, kernel, geometry)
@@ -58,26 +61,24 @@ def _layout(kernel: Kernel, geometry: Geometry, main: int, about: Profile) -> Cu
     large = math.prod(loop.extent for loop in loops) >= SPECIALISE_FROM
     moving = [loop for loop in loops if loop.strides[main] and loop.role <= Role.REDUCED]
     moving.sort(key=lambda loop: abs(loop.strides[main]))
-    flatten: tuple[Loops, ...] = ("nested",) * (large and len(geometry.roles) > 2)
-    if large and len(moving) > 1 and moving[0].extent <= (16 if moving[0].role else 7):
-        if moving[0].extent * _instructions(about) * 4 <= MOST_FLATTENED:
-            flatten += ("reduced" if moving.pop(0).role else "kept",)
+    flatten: tuple[Loops, ...] = ("nested",) if large and len(geometry.roles) > 2 else ()
+    short = large and len(moving) > 1 and moving[0].extent <= (16 if moving[0].role else 7)
+    if short and moving[0].extent * _instructions(about) * 4 <= MOST_FLATTENED:
+        flatten += ("reduced" if moving.pop(0).role else "kept",)
     schedule = CudaSchedule("reduced" if moving and moving[0].role else "kept", flatten=flatten)
     if len(geometry.roles) > 2 and geometry.count(Role.KEPT) >= 8 * WARP:
         schedule = replace(schedule, vector="kept")  # what only the rows change is then shared
     schedule = fit(replace(schedule, lanes=1), kernel, geometry)
 
     full = max(ACCESS_BYTES // kernel.operands[main].itemsize, 1)
-    copies = math.prod(loops[n].extent for n in flattened_loops(geometry, schedule.flatten))
+    copies = steps(geometry, flattened_loops(geometry, schedule.flatten))
     lanes = full
     if copies > 1:  # as few as make whole accesses, but enough to keep two in flight
-        lanes = max(full // math.gcd(full, copies), _power_of_two(2 * full / copies))
+        lanes = max(full // math.gcd(full, copies), _round_up(2 * full / copies))
     if len(geometry.roles) > 2:
         lanes = 8 if copies <= 4 else 4 if copies <= 16 else 2
         schedule = replace(schedule, threads=128)
-    lanes = min(
-        lanes, 16, max(_power_of_two(MOST_FLATTENED / copies / _instructions(about)) // 2, 1)
-    )
+    lanes = min(lanes, 16, power_of_two(MOST_FLATTENED / copies / _instructions(about)))
     schedule = fit(replace(schedule, lanes=lanes), kernel, geometry)
     if copies == 1 and assign_geometry(geometry, schedule).reduced and len(geometry.roles) == 2:
         # Steps that cannot be one access are better given to neighbouring threads.
@@ -88,19 +89,21 @@ def _layout(kernel: Kernel, geometry: Geometry, main: int, about: Profile) -> Cu
 def _unroll(schedule: CudaSchedule, geometry: Geometry, about: Profile, itemsize: int) -> int:
     """Enough to keep the memory busy. Columns get fewer threads, so each must load more."""
     flattened = flattened_loops(geometry, schedule.flatten)
-    values = schedule.lanes * math.prod(geometry.loops[n].extent for n in flattened)
+    values = schedule.lanes * steps(geometry, flattened)
     wanted = (64 if schedule.vector == "reduced" else 256) / (values * itemsize)
     if len(geometry.roles) > 2:  # arithmetic, not memory, is the limit
         wanted = 4
-    most = min(8 if schedule.vector == "reduced" else 16, MOST_FLATTENED / (values * _instructions(about)))
-    return min(_power_of_two(wanted), max(_power_of_two(int(most) + 1) // 2, 1))
+    most = min(
+        8 if schedule.vector == "reduced" else 16, MOST_FLATTENED / (values * _instructions(about))
+    )
+    return min(_round_up(wanted), power_of_two(most))
 
 
 def _along_rows(
     schedule: CudaSchedule, geometry: Geometry, about: Profile, itemsize: int
 ) -> CudaSchedule:
     loops = assign_geometry(geometry, schedule)
-    rows = math.prod(geometry.loops[n].extent for n in loops.kept)
+    rows = steps(geometry, loops.kept)
     extent = geometry.loops[loops.lane].extent
     vectors = math.ceil(extent / schedule.lanes)
     unroll = _unroll(schedule, geometry, about, itemsize)
@@ -108,22 +111,29 @@ def _along_rows(
         len(geometry.of(Role.REDUCED)) == 1 and len(geometry.roles) == 2 and not schedule.flatten
     )
     reused = about.stages + about.maps > 1
-    if one_loop and not reused and extent * itemsize <= 128 and schedule.lanes * itemsize < ACCESS_BYTES:
-        return replace(schedule, threads=128, team=2, unroll=8)  # more would spend their time merging
+    if (
+        one_loop
+        and not reused
+        and extent * itemsize <= 128
+        and schedule.lanes * itemsize < ACCESS_BYTES
+    ):
+        return replace(
+            schedule, threads=128, team=2, unroll=8
+        )  # more would spend their time merging
     if one_loop and extent % schedule.lanes == 0:
         most = min(RESIDENT_VALUES // schedule.lanes, 16)
-        slots = min(most, max(4, 32 // (schedule.lanes * itemsize)), _power_of_two(vectors / 4))
+        slots = min(most, max(4, 32 // (schedule.lanes * itemsize)), _round_up(vectors / 4))
         slots = most if vectors > 256 * slots else slots
-        team = _power_of_two(vectors / slots)
+        team = _round_up(vectors / slots)
         if team <= (1024 if reused and rows >= 64 else 256) and slots * _instructions(about) <= 800:
             return replace(
                 schedule, threads=max(team, 128), team=team, unroll=slots, rows="resident"
             )
 
     outer = len(loops.reduced) > 1 and vectors <= 256
-    team = min(_power_of_two(vectors if outer else vectors / (4 * unroll)), 256)
+    team = min(_round_up(vectors if outer else vectors / (4 * unroll)), 256)
     if not outer and rows < ENOUGH_BLOCKS:
-        team = min(_power_of_two(vectors), 256)
+        team = min(_round_up(vectors), 256)
     schedule = replace(schedule, team=team, unroll=unroll, outer=outer)
     blocks = rows * team / schedule.threads
     return _split_if_few(schedule, blocks, BLOCKS, geometry, team * schedule.lanes)
@@ -133,11 +143,11 @@ def _along_columns(
     schedule: CudaSchedule, geometry: Geometry, about: Profile, itemsize: int
 ) -> CudaSchedule:
     loops = assign_geometry(geometry, schedule)
-    teams = math.prod(geometry.loops[n].extent for n in loops.kept) / schedule.lanes
+    teams = steps(geometry, loops.kept) / schedule.lanes
     extents = [geometry.loops[n].extent for n in loops.reduced]
     outer = len(extents) > 1 and extents[-2] > extents[-1] < SHORT
     unroll = _unroll(schedule, geometry, about, itemsize)
-    across = min(_power_of_two(teams), schedule.threads)
+    across = min(_round_up(teams), schedule.threads)
     while (
         across > WARP and teams / across < BLOCKS and extents[-1 - outer] * across >= 4096 * unroll
     ):
@@ -165,13 +175,10 @@ def fit(schedule: CudaSchedule, kernel: Kernel, geometry: Geometry) -> CudaSched
     if any(loop.extent == 0 for loop in geometry.loops):
         return GENERAL
     kept, reduced = (set(geometry.of(role)) for role in Role)
-    flatten: tuple[Loops, ...] = ()
-    for name in schedule.flatten:
-        loops = flattened_loops(geometry, (*flatten, name))
-        added = loops[len(flattened_loops(geometry, flatten)) :]
-        short = math.prod(geometry.loops[loop].extent for loop in added) <= SHORT
-        if added and short and not kept | reduced <= set(loops):
-            flatten += (name,)
+    size = _instructions(profile(kernel))
+    flatten = fit_flatten(
+        schedule.flatten, geometry, lambda n: steps(geometry, n) * size <= MOST_FLATTENED
+    )
     kept, reduced = (loops - set(flattened_loops(geometry, flatten)) for loops in (kept, reduced))
     schedule = replace(
         schedule,
@@ -183,7 +190,7 @@ def fit(schedule: CudaSchedule, kernel: Kernel, geometry: Geometry) -> CudaSched
         split=schedule.split if reduced and profile(kernel).stages else 0,
     )
     extent = geometry.loops[assign_geometry(geometry, schedule).lane].extent
-    lanes = min(schedule.lanes, _power_of_two(extent + 1) // 2)
+    lanes = min(schedule.lanes, power_of_two(extent))
     if schedule.vector == "reduced" and schedule.outer:
         lanes = math.gcd(lanes, extent)
     resident = (

@@ -16,7 +16,7 @@ from foldry.dtypes import BOOL, HALVES, INT64, DType
 from foldry.runtime import variant
 from foldry.targets.tir import Array, Code, Int, Value, integer, tirx, type_name
 
-_CONVERTIBLE = (dtypes.INT32, INT64, dtypes.UINT64)
+CONVERTIBLE = (dtypes.INT32, INT64, dtypes.UINT64)  # from floats, by the hardware
 _COMPARISONS = {"lt": tirx.LT, "le": tirx.LE, "eq": tirx.EQ}
 _LOGICAL = {"and": tirx.And, "or": tirx.Or, "xor": tirx.NE, "not": tirx.Not}
 _LOGICAL |= {"min": tirx.And, "max": tirx.Or}
@@ -39,7 +39,7 @@ def _spelled_out(op: str, sources: tuple[DType, ...], dtype: DType) -> tuple[Sta
     if op == "cast" and dtype in HALVES:
         exact = x if x.dtype.kind == "f" else ir.cast(x, dtypes.FLOAT64)
         return args, ir.bitcast(elementary.narrow(exact, dtype), dtype)
-    if op == "cast" and x.dtype.kind == "f" and dtype.kind in "iu" and dtype not in _CONVERTIBLE:
+    if op == "cast" and x.dtype.kind == "f" and dtype.kind in "iu" and dtype not in CONVERTIBLE:
         # Out of range, NumPy's result is that of a wider signed type, wrapped.
         return args, ir.cast(ir.cast(x, INT64 if dtype.itemsize == 4 else dtypes.INT32), dtype)
     if op == "cast" and dtype == BOOL:
@@ -54,7 +54,7 @@ def _spelled_out(op: str, sources: tuple[DType, ...], dtype: DType) -> tuple[Sta
 
 
 class Emitter(ABC):
-    """`known` holds the values computed so far in the enclosing blocks, `counters` the open loops."""
+    """`known` holds the values that the enclosing blocks computed, `counters` the open loops."""
 
     def __init__(
         self, nest: Nest, code: Code, words: Mapping[str, Value], index_type: DType = INT64
@@ -228,7 +228,8 @@ class Emitter(ABC):
         cell = self.code.allocate(node.dtype, max(value.lanes for value in self.known.values()))
         cell[0] = usually
         with self.code.when(self.any_lane(condition)), self.scope():
-            cell[0] = self.code.select(condition, *self.evaluate([node.args[1]]), usually)
+            (seldom,) = self.evaluate([node.args[1]])
+            cell[0] = self.code.select(condition, seldom, usually)
         return cell[0]
 
 

@@ -48,7 +48,7 @@ def _arithmetic(
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A TIR expression. The operators are for indices, which neither overflow nor go below 0 in //."""
+    """A TIR expression. The operators are for indices: no overflow, and `//` truncates."""
 
     tir: Any
     dtype: DType

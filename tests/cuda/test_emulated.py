@@ -7,17 +7,14 @@ import numpy as np
 import pytest
 from cuda_emulator import EmulatorFault, Job, compile_for_host
 from cuda_matrix import runs
-from matrix import check
+from matrix import CASES, check
 
 import foldry
 from foldry import CudaSchedule
 from foldry.targets.cuda import nvrtc
 
-pytestmark = [
-    pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++"),
-    pytest.mark.xdist_group("cuda emulator"),
-]
-RUNS = {name: (case, schedule) for name, case, schedule in runs(every=11)}
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
+RUNS = {name: (case, schedule) for name, case, schedule in runs(every=13, programs=12)}
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +41,7 @@ def test_conforms_in_both_thread_orders(name, jobs, library):
     assert [x.tobytes() for x in as_list(forwards)] == [x.tobytes() for x in as_list(backwards)]
 
 
-@pytest.mark.parametrize("name", [name for name, (_, schedule) in RUNS.items() if not schedule])
+@pytest.mark.parametrize("name", [case.name for case in CASES])
 def test_nvrtc_compiles_without_spills(name, jobs):
     pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cuda extra")
     for source in jobs[name][1].sources:
@@ -99,3 +96,9 @@ def test_short_rows_are_stored_through_shared_memory(tmp_path):
     library = compile_for_host(job.sources, tmp_path)
     for backwards in (False, True):
         assert np.array_equal(job.run(library, backwards), x - x.max(1, keepdims=True))
+
+
+def test_a_named_size_that_turns_out_to_be_zero(tmp_path):
+    graph = foldry.trace(lambda x: x.sum(0) + 1, foldry.Spec(("rows", 5)))
+    job = Job(graph, [np.zeros((0, 5), "float32")])
+    assert job.run(compile_for_host(job.sources, tmp_path)).tolist() == [1] * 5

@@ -8,6 +8,8 @@ from cuda_matrix import runs
 from matrix import check
 
 import foldry
+from foldry import pipeline
+from foldry.targets.names import resolve
 
 cupy = pytest.importorskip("cupy", reason="needs a GPU, with CuPy")
 torch = pytest.importorskip("torch", reason="needs a GPU, with torch")
@@ -37,11 +39,11 @@ def softmax(x):
     return e / e.sum(-1, keepdims=True)
 
 
-@pytest.mark.parametrize("run", runs(every=2), ids=lambda run: run[0])
+@pytest.mark.parametrize("run", runs(every=2, programs=300), ids=lambda run: run[0])
 def test_conforms(run):
     _, case, schedule = run
     inputs = case.make(np.random.default_rng(0))
-    module = foldry.compile(foldry.trace(case.fn, *inputs), "cuda", schedule)
+    module = pipeline.lazy_module(foldry.trace(case.fn, *inputs), resolve("cuda"), schedule)
     check(case, inputs, to_host(module(*map(to_gpu, inputs))))
 
 
@@ -115,9 +117,16 @@ def test_numbers_captured_arrays_and_out():
     assert module(x, out=x[0]).tolist() == [4] * 6
 
 
+def test_alignment_does_not_change_a_result():
+    x = cupy.random.default_rng(0).standard_normal(2**20 + 1, "float32")
+    moved = x[1:].reshape(-1, 1024)
+    for axis in (None, 0, 1):
+        assert cupy.array_equal(foldry.var(moved, axis=axis), foldry.var(moved.copy(), axis=axis))
+
+
 def test_errors():
     add = foldry.jit(lambda x, y: (x + y).sum())
-    with pytest.raises(ValueError, match="x is on GPU 0 .* y is on the CPU"):
+    with pytest.raises(ValueError, match=r"x is on GPU 0 .* y is on the CPU"):
         add(cupy.ones(3), np.ones(3))
     with pytest.raises(IndexError):
         foldry.jit(lambda x, i: x[i].sum())(cupy.ones(3), cupy.array([0, 3]))

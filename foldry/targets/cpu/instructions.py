@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from foldry import dtypes
 from foldry.compiler.ir import Node
-from foldry.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
+from foldry.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 from foldry.schedules.machines import Cpu
+from foldry.targets.emitter import CONVERTIBLE
 from foldry.targets.tir import Code, Value, integer, tirx, type_name
 
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fma", "floor": "floor", "ceil": "ceil"}
@@ -90,12 +91,11 @@ class Instructions:
         if self.cpu.float16 and x.dtype == FLOAT32 and dtype == FLOAT16:
             body = f"%h = fptrunc {{a}} %a0 to {half}\n%r = bitcast {half} %h to {{r}}"
             return self._inline("narrow", body, [x], dtype)
-        if x.dtype in (FLOAT32, FLOAT64) and dtype.kind in "iu":
-            # Out of range, NumPy wraps through a signed type; LLVM's result would be poison.
-            via = INT32 if dtype.itemsize < 4 else dtype if dtype != dtypes.UINT32 else INT64
-            convert = "fptoui" if via.kind == "u" else "fptosi"
+        if x.dtype in (FLOAT32, FLOAT64) and dtype in CONVERTIBLE:
+            # Out of range, LLVM's result would be poison.
+            convert = "fptoui" if dtype.kind == "u" else "fptosi"
             body = f"%p = {convert} {{a}} %a0 to {{r}}\n%r = freeze {{r}} %p"
-            return self._inline(convert, body, [x], via).cast(dtype)
+            return self._inline(convert, body, [x], dtype)
         return None
 
     def _lane_by_lane(self, function: str, args: Sequence[Value]) -> Value:

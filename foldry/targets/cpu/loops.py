@@ -6,40 +6,23 @@ A ragged last vector steps back to overlap the one before it, so nothing is read
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from foldry import dtypes, sizes
 from foldry.compiler import ir
-from foldry.compiler.accumulation import accumulation, total_types
 from foldry.compiler.ir import Node
-from foldry.compiler.kernel import stages
+from foldry.compiler.kernel import is_stage_result, stages
 from foldry.compiler.nest import Nest
-from foldry.compiler.reducers import Reducer, State
 from foldry.dtypes import BOOL, DType
 from foldry.runtime.program import Role
 from foldry.schedules.cpu import CpuSchedule, lane_loop, task_loops
 from foldry.schedules.machines import Cpu
+from foldry.targets.accumulator import Accumulator, absorb, blocks
 from foldry.targets.cpu.lanes import LaneEmitter
-from foldry.targets.emitter import read, variables, write
-from foldry.targets.tir import Array, Code, Int, Value, integer, ramp
+from foldry.targets.tir import Code, Int, Value, integer, ramp
 
+_LINE = 64  # bytes in a cache line
 _FRESH = ir.variable("fresh", BOOL)  # the lanes of a vector that no earlier vector has covered
-
-
-@dataclass
-class _Accumulator:
-    fold: Node
-    element: State
-    running: list[Array]  # the state of the current block
-    total: list[Array]  # of the blocks so far; the same cells if blocks are not needed
-    tiles: int | None
-
-    @property
-    def reducer(self) -> Reducer:
-        reducer: Reducer = self.fold.attr[0]
-        return reducer
 
 
 class LoopEmitter(LaneEmitter):
@@ -49,7 +32,7 @@ class LoopEmitter(LaneEmitter):
         super().__init__(nest, code, words, cpu, lane_loop(nest, schedule), schedule.lanes)
         self.schedule = schedule
         self.strip: tuple[Int, Int] | None = None  # its first vector, and how many it has
-        self.strip_totals: list[_Accumulator] = []
+        self.strip_totals: list[Accumulator] = []
 
     def run(self, begin: Value, end: Value) -> None:
         """Tasks count through the kept loops in C order, a vector or a strip at a time."""
@@ -102,7 +85,7 @@ class LoopEmitter(LaneEmitter):
             self.scope({self.lane: self._vector_start(first + slot)}),
         ):
             for finished in self.strip_totals:
-                self.finish(finished.fold, read(finished.total, slot))
+                self.finish(finished.fold, finished.result(slot))
             yield slot
 
     @contextlib.contextmanager
@@ -145,7 +128,7 @@ class LoopEmitter(LaneEmitter):
     def fold(self, folds: Sequence[Node]) -> None:
         across = self.nest.of(folds[0].attr[1])[-1] == self.lane
         for accumulator in self._accumulate(folds, self._just_one, slots=1):
-            state = read(accumulator.total)
+            state = accumulator.result()
             while across and (half := state[0].lanes // 2):
                 low, high = (
                     [self.code.shuffle([field], range(start, start + half)) for field in state]
@@ -159,83 +142,48 @@ class LoopEmitter(LaneEmitter):
         folds: Sequence[Node],
         each: Callable[[], contextlib.AbstractContextManager[Int]],
         slots: int,
-    ) -> list[_Accumulator]:
+    ) -> list[Accumulator]:
         *outer, inner = self.nest.of(folds[0].attr[1])
         step = self.lanes if inner == self.lane else 1
-        unroll = self.schedule.unroll
         accumulators = [self._accumulator(fold, inner, slots) for fold in folds]
-        blocked = [each for each in accumulators if each.tiles is not None]
         with each() as slot:
             for accumulator in accumulators:
-                self.reset(accumulator.reducer, accumulator.total, slot)
-            for accumulator in blocked:
-                self.reset(accumulator.reducer, accumulator.running, slot)
+                accumulator.reset(slot)
 
         elements = [field for accumulator in accumulators for field in accumulator.element]
-        tile = step * unroll
-        block = min((each.tiles * tile for each in blocked if each.tiles), default=None)
-        with self._loops(outer, elements if slots == 1 else []), self._blocks(inner, block) as span:
-            start, stop = span
+        tile = step * self.schedule.unroll
+        with (
+            self._loops(outer, elements if slots == 1 else []),
+            blocks(self, accumulators, *self.bounds(inner), tile) as (start, stop),
+        ):
             whole = self.code.named(stop - (stop - start) % tile)
             with self.code.loop(start, whole, tile) as at, self.scope({inner: at}), each() as slot:
                 self._prefetch(elements, inner, tile)
-                self._absorb(accumulators, slot, inner, range(0, tile, step))
+                tiles = [
+                    [self.nest.shifted(one.element, inner, n) for n in range(0, tile, step)]
+                    for one in accumulators
+                ]
+                absorb(accumulators, tiles, slot)
             if tile > 1:
                 with self.code.loop(whole, stop, step) as at:
                     first = self.code.smaller(at, stop - step)
                     with self.scope({inner: first}), each() as slot:
+                        states = [one.element for one in accumulators]
                         if step > 1:
                             self.known[_FRESH] = self._lanes_from(at - first)
-                        self._absorb(accumulators, slot, inner, [0], masked=step > 1)
-            if blocked:
-                with each() as slot:
-                    for accumulator in blocked:
-                        self._flush(accumulator, slot)
+                            states = [one.reducer.mask(_FRESH, one.element) for one in accumulators]
+                        absorb(accumulators, [[state] for state in states], slot)
+            with each() as slot:
+                for accumulator in accumulators:
+                    accumulator.flush(slot)
         return accumulators
 
-    def _accumulator(self, fold: Node, inner: int, slots: int) -> _Accumulator:
+    def _accumulator(self, fold: Node, inner: int, slots: int) -> Accumulator:
         varies = slots > 1 or inner == self.lane or self.lane in self.nest.free(fold)
         lanes = self.lanes if varies else 1
-        element, tiles = accumulation(fold, self.schedule.unroll, self._lane_type().itemsize)
-        cells = functools.partial(self.code.allocate, lanes=lanes, count=slots)
-        total = list(map(cells, total_types(fold)))
-        running = total if tiles is None else [cells(field.dtype) for field in element]
-        return _Accumulator(fold, element, running, total, tiles)
-
-    @contextlib.contextmanager
-    def _blocks(self, loop: int, length: int | None) -> Iterator[tuple[Int, Int]]:
-        start, stop = self.bounds(loop)
-        if length is None:
-            yield start, stop
-            return
-        with self.code.loop(start, stop, length) as first:
-            yield first, self.code.smaller(first + length, stop)
-
-    def _absorb(
-        self,
-        accumulators: Sequence[_Accumulator],
-        slot: Int,
-        loop: int,
-        offsets: Sequence[int],
-        masked: bool = False,
-    ) -> None:
-        updates: list[Node] = []
-        cells = [cell for accumulator in accumulators for cell in accumulator.running]
-        for accumulator in accumulators:
-            reducer = accumulator.reducer
-            running = variables(id(accumulator), [cell.dtype for cell in accumulator.running])
-            self.known.update(zip(running, read(accumulator.running, slot), strict=True))
-            states = [self.nest.shifted(accumulator.element, loop, offset) for offset in offsets]
-            if masked:
-                states = [reducer.mask(_FRESH, state) for state in states]
-            updates += reducer.absorb(running, states)
-        write(cells, slot, self.evaluate(updates))
-
-    def _flush(self, accumulator: _Accumulator, slot: Int) -> None:
-        total, running = read(accumulator.total, slot), read(accumulator.running, slot)
-        widened = [field.cast(wide.dtype) for field, wide in zip(running, total, strict=True)]
-        write(accumulator.total, slot, self.combine(accumulator.reducer, total, widened))
-        self.reset(accumulator.reducer, accumulator.running, slot)
+        return Accumulator(
+            self, fold, self.schedule.unroll, self._lane_type().itemsize, lanes, slots
+        )
 
     def _lane_type(self) -> DType:
         """The integers of which one register holds a vector."""
@@ -247,4 +195,23 @@ class LoopEmitter(LaneEmitter):
         return ~(numbers < integer(first).cast(dtype).splat(self.lanes))
 
     def _prefetch(self, roots: Sequence[Node], loop: int, tile: int) -> None:
-        pass
+        """Ask for what the hardware cannot foresee. A prefetch out of bounds does no harm."""
+        if not self.schedule.prefetch or self.nest.loops[loop].role != Role.REDUCED:
+            return
+        nest, kept = self.nest, self.nest.of(Role.KEPT)
+        body = ir.walk(roots, lambda node: node.op == "part")
+        later_stage = any(map(is_stage_result, body))
+        for place in dict.fromkeys(n.attr for n in body if n.op == "load" and not n.args):
+            operand = nest.operands[place.operand]
+            if operand.strides[self.lane] != 1 or operand.strides[loop] == 0:
+                continue
+            itemsize = operand.dtype.itemsize
+            if loop != self.lane:  # the same columns of the next tile's rows
+                ahead = [nest.moved(place, loop, tile + row) for row in range(tile)]
+            else:
+                first = nest.moved(place, loop, self.schedule.prefetch // itemsize)
+                if later_stage and kept:  # this row is in the cache, and memory is idle
+                    first = nest.moved(place, kept[-1], 1)
+                ahead = [nest.moved(first, loop, n) for n in range(0, tile, _LINE // itemsize)]
+            for each in ahead:
+                self.instructions.prefetch(self.arrays[place.operand].pointer_to(self.index(each)))

@@ -72,7 +72,7 @@ class ThreadEmitter(ScalarEmitter):
                 self._map(mapped)
 
     def _find_row(self, block: Value) -> Value:
-        """Spare teams repeat the last row, since barriers need every thread. Says who is not spare."""
+        """Whether it has one. Spare teams repeat the last, since barriers need every thread."""
         code, nest, schedule = self.code, self.nest, self.schedule
         first: Int = block
         if nest.window:

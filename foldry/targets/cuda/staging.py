@@ -1,7 +1,7 @@
 """Coalesces the stores of threads that each hold a long run of neighbours, such as a short row.
 
 Written straight out, each 16 bytes would fill half a sector, and softmax over rows of 10 reached
-65% of an H100's bandwidth. So a warp passes its runs through shared memory and writes them in order.
+65% of an H100's bandwidth. So a warp first passes its runs through shared memory.
 """
 
 from collections.abc import Sequence

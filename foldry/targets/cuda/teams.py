@@ -44,7 +44,7 @@ class Team:
         return shuffled
 
     def _across_warps(self, reducer: Reducer, state: Sequence[Value], groups: int) -> list[Value]:
-        """Each group's first member holds its state, in shared memory `pace` slots after the last."""
+        """Each group leaves its state in shared memory, `pace` slots after the one before."""
         code, per_group = self.code, self.size // groups
         if self.shared:
             self._barrier()  # until all have read the last fold's result

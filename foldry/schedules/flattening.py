@@ -1,0 +1,64 @@
+"""Short loops that a schedule has written out in full, on any target."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Literal, TypeAlias, get_args
+
+from foldry.compiler.nest import Nest
+from foldry.compiler.unrolling import unroll
+from foldry.runtime.geometry import SHORT, Geometry
+from foldry.runtime.program import Role
+from foldry.runtime.variant import Facts
+
+Loops: TypeAlias = Literal["kept", "reduced", "nested"]
+
+
+def check_loop_names(*names: str) -> None:
+    if unknown := set(names) - set(get_args(Loops)):
+        raise ValueError(f"loops are 'kept', 'reduced' or 'nested', not {unknown.pop()!r}")
+
+
+def loops_named(loops: Loops, form: Nest | Geometry) -> list[int]:
+    wanted = get_args(Loops).index(loops)
+    roles = [form.loops[number].role for number in range(len(form.loops))]
+    return [number for number, role in enumerate(roles) if min(role, 2) == wanted]
+
+
+def flattened_loops(geometry: Geometry, flatten: tuple[Loops, ...]) -> list[int]:
+    """Each mention takes one more kept or reduced loop; "nested" takes all of those."""
+    chosen: list[int] = []
+    for name in flatten:
+        left = [loop for loop in loops_named(name, geometry) if loop not in chosen]
+        chosen += left[::-1] if name == "nested" else left[-1:]
+    return chosen
+
+
+def steps(geometry: Geometry, loops: Iterable[int]) -> int:
+    return math.prod(geometry.loops[loop].extent for loop in loops)
+
+
+def fit_flatten(
+    wanted: tuple[Loops, ...], geometry: Geometry, affordable: Callable[[list[int]], bool]
+) -> tuple[Loops, ...]:
+    """Those that are short, and leave a loop for the lanes."""
+    flatten: tuple[Loops, ...] = ()
+    for name in wanted:
+        loops = flattened_loops(geometry, (*flatten, name))
+        added = loops[len(flattened_loops(geometry, flatten)) :]
+        left = {*geometry.of(Role.KEPT), *geometry.of(Role.REDUCED)} - {*loops}
+        if added and left and 0 < steps(geometry, added) <= SHORT and affordable(loops):
+            flatten += (name,)
+    return flatten
+
+
+def flattened(nest: Nest, assumed: Facts) -> Nest:
+    """Every loop whose extent is compiled in, unrolled."""
+    for loop in reversed(range(len(assumed.loops))):
+        if assumed.loops[loop].extent is not None:
+            nest = unroll(nest, loop)
+    return nest
+
+
+def power_of_two(limit: float) -> int:
+    """The largest one within the limit, but 1 at least."""
+    return 1 << max(int(limit), 1).bit_length() - 1
