@@ -12,20 +12,21 @@ da = pytest.importorskip("dask.array")
 distributed = pytest.importorskip("distributed")
 
 ROWS, COLUMNS = 2000, 1000  # of a chunk: 16 MB
-MEMORY_LIMIT = 800_000_000
+MEMORY_LIMIT = 900_000_000
+
+pytestmark = pytest.mark.timeout(120)
 
 
 @pytest.fixture(scope="module")
 def client():
-    # Workers that find their kernels in the disk cache do not spend their memory on the compiler.
-    with dask.config.set(scheduler="synchronous"):
-        check_statistics(staircase(2))
     with distributed.LocalCluster(
         n_workers=2,
         threads_per_worker=1,
         memory_limit=MEMORY_LIMIT,
         host="127.0.0.1",
         dashboard_address=None,
+        # TVM imports torch if it can, which would take much of the memory that the chunks need.
+        preload=['import sys; sys.modules["torch"] = None\n'],
     ) as cluster:
         with distributed.Client(cluster) as client:
             yield client

@@ -119,6 +119,7 @@ PROGRAMS = {
     "transposed": lambda x: (x[:70] * x[:70].T).sum(1),
     "slices": lambda x: (x[1:] - x[:-1])[::-3, 5].sum(),
     "reshaped": lambda x: x.reshape(10, 10, 70).sum(1),
+    "reshaped unevenly": lambda x: x.reshape(70, 100).sum(1),
     "stacked": lambda x: np.stack([x.sum(0), x.max(0)]),
     "complex": lambda x: (x * (1 + 2j)).sum(0),
     "constant": lambda x: np.ones_like(x, shape=3),

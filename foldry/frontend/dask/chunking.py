@@ -77,7 +77,7 @@ def _counted_axis(gather: Node, index: Node, size: object) -> int | None:
     """The axis of the result, if the index merely counts along the whole of one."""
     if index.op != "position" or len(index.attr) != 1 or index.shape[index.attr[0]] != size:
         return None
-    return _through_broadcast(gather, index)[index.attr[0]]
+    return _through_broadcast(gather, index)[int(index.attr[0])]
 
 
 def inherited(node: Node, operands: Sequence[Cuts]) -> Cuts | None:

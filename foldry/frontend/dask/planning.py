@@ -23,6 +23,7 @@ from foldry.frontend.dask import chunking, tasks
 from foldry.frontend.dask.chunking import Cuts
 from foldry.frontend.dask.one_read import Frame, frame_of, in_one_read
 from foldry.frontend.dask.sweep import Sweep, field
+from foldry.sizes import Shape
 from foldry.spec import Spec
 
 
@@ -69,7 +70,7 @@ class Planner:
                 continue
             source = self._array_of(node.args[0])
             if node.op == "reshape":
-                replacements[node] = self._input(source.reshape(node.shape))
+                replacements[node] = self._input(_reshaped(source, node.shape))
             elif node.op == "view":
                 replacements[node] = self._sliced(node, source)
             else:
@@ -84,7 +85,7 @@ class Planner:
         cuts = chunking.common(self._cuts[x] for x in fields)
         sweep = Sweep(shape, cuts, self._array_of)
         local = iter(sweep.chunk_of(fields))
-        states = []
+        states: list[Node] = []
         for fold in folds:
             own = tuple(next(local) for _ in fold.args)
             kept = tuple(1 if axis in axes else size for axis, size in enumerate(own[0].shape))
@@ -159,6 +160,13 @@ class Planner:
     def _input(self, array: Any) -> Node:
         self._inputs.append(array)
         return graph.array_input(len(self._inputs) - 1, Spec(array.shape, array.dtype))[0]
+
+
+def _reshaped(array: Any, shape: Shape) -> Any:
+    try:
+        return array.reshape(shape)
+    except NotImplementedError:  # Dask either merges axes or splits them, in one step
+        return array.ravel().reshape(shape)
 
 
 def _output(node: Node) -> Output:
