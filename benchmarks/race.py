@@ -24,7 +24,9 @@ def chosen(pattern: str) -> list[Workload]:
     return [workload for workload in WORKLOADS if re.search(pattern, workload.name)]
 
 
-def median_seconds(call: Callable[[], Any], wait: Callable[[], Any], batch_seconds: float) -> float:
+def median_seconds(
+    call: Callable[[], Any], wait: Callable[[], Any], batch_seconds: float, budget: float = 0.2
+) -> float:
     """Of one call, over batches that are long enough for the clock and `wait` not to count."""
 
     def batch(calls: int) -> float:
@@ -36,7 +38,7 @@ def median_seconds(call: Callable[[], Any], wait: Callable[[], Any], batch_secon
 
     batch(1)
     calls = max(int(batch_seconds / batch(1)), 1)
-    deadline = time.perf_counter() + 0.2
+    deadline = time.perf_counter() + budget
     samples = [batch(calls) for _ in range(3)]
     while time.perf_counter() < deadline:
         samples.append(batch(calls))

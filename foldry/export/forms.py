@@ -23,6 +23,7 @@ from foldry.schedules.profile import profile
 from foldry.sizes import Size
 from foldry.spec import Spec
 
+_STRIP_STATE_BYTES = 2**14
 _WORTH_A_VARIANT = 2**15  # elements; smaller calls borrow the code of larger ones
 
 
@@ -95,7 +96,7 @@ def _for_a_small_stack(schedule: CpuSchedule, kernel: FusedKernel, loops: Geomet
     return replace(
         schedule,
         rows="recomputed" if schedule.rows == "resident" else schedule.rows,
-        strip=min(schedule.strip, max(cpu_rule.STRIP_STATE_BYTES // state, 1)),
+        strip=min(schedule.strip, max(_STRIP_STATE_BYTES // state, 1)),
     )
 
 

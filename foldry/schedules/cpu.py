@@ -38,7 +38,7 @@ class CpuSchedule:
     split: int = 0  # cut the longest reduced loop, so as to make about this many tasks
     grain: int = 1  # the least number of elements in such a chunk, for one kept index
     rows: Literal["recomputed", "resident", "merged"] = "recomputed"  # between dependent stages
-    prefetch: int = 0  # bytes ahead along a row; in a strip or between stages, the next rows
+    prefetch: bool = False  # ask for the next rows: in a strip, or during a row's later stages
 
     def __post_init__(self) -> None:
         for name, allowed in (("lanes", (1, 2, 4, 8, 16, 32, 64)), ("unroll", (1, 2, 4, 8))):
@@ -47,8 +47,8 @@ class CpuSchedule:
         check_loop_names(self.vector, *self.flatten)
         if self.rows not in ("recomputed", "resident", "merged"):
             raise ValueError(f"rows are 'recomputed', 'resident' or 'merged', not {self.rows!r}")
-        if min(self.strip, self.grain, self.split + 1, self.prefetch + 1) < 1:
-            raise ValueError("strip and grain must be at least 1, split and prefetch at least 0")
+        if min(self.strip, self.grain, self.split + 1) < 1:
+            raise ValueError("strip and grain must be at least 1, and split at least 0")
 
 
 def vector_loop(geometry: Geometry, schedule: CpuSchedule) -> int:

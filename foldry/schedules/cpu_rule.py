@@ -30,7 +30,10 @@ TASKS = 64  # what a split aims at
 ENOUGH_TASKS = 16
 ROW_GRAIN = 2**15  # elements in a chunk of a row: a few microseconds
 COLUMN_GRAIN = 256  # rows in a chunk of a strip, so that its states are a small part of the traffic
-STRIP_STATE_BYTES = 2**14  # half an L1 cache
+# A strip's states may spill to the L2 cache: the variance of 4,000 columns took 13 ms in strips of
+# 1 KB, which the hardware's prefetcher cannot follow, and 6 ms in strips of 16 KB.
+STRIP_STATE_BYTES = 2**17
+NARROW_STRIP, WIDE_STRIP = 128, 512  # in vectors; wide ones only if they leave tasks enough
 MOST_STRIP_BYTES = 2**19
 CACHED_ROW_BYTES = 2**18  # a longer row is gone from the L2 cache when the next stage wants it
 
@@ -40,50 +43,69 @@ def default(kernel: Kernel, geometry: Geometry, cpu: Cpu) -> CpuSchedule:
     elements = math.prod(map(geometry.count, geometry.roles[:2])) * max(
         map(geometry.count, geometry.roles[2:]), default=1
     )
+    large = elements >= SPECIALISE_FROM
+    full = cpu.vector_bytes // about.lane_bytes
     options = [
-        fit(
-            CpuSchedule(vector, cpu.vector_bytes // about.lane_bytes, flatten=flat),
-            kernel,
-            geometry,
-        )
-        for vector, flat in _layouts(geometry, about, large=elements >= SPECIALISE_FROM)
+        fit(CpuSchedule(vector, full, flatten=flat), kernel, geometry)
+        for vector, flat in _layouts(geometry, about, large)
     ]
-    if elements < SPECIALISE_FROM:  # no narrower vectors either: they too would be more kernels
-        full = cpu.vector_bytes // about.lane_bytes
+    if not large:  # no narrower vectors either: they too would be more kernels
         options = [x if x.lanes == full else replace(x, lanes=1) for x in options]
-    schedule = min(options, key=lambda option: _cost(option, about, geometry))
+    schedule = min(dict.fromkeys(options), key=lambda option: _cost(option, about, geometry))
+    schedule = _tiled(schedule, about, geometry, full)
+    if set(geometry.of(Role.REDUCED)) - set(flattened_loops(geometry, schedule.flatten)):
+        schedule = _shared_out(schedule, about, geometry, elements)
+    return fit(schedule, kernel, geometry)
 
-    flattened = flattened_loops(geometry, schedule.flatten)
-    size = about.instructions * steps(geometry, flattened)
+
+def _tiled(schedule: CpuSchedule, about: Profile, geometry: Geometry, full: int) -> CpuSchedule:
+    """Enough independent work in each step to hide latencies, but not so much that it spills."""
+    size = about.instructions * steps(geometry, flattened_loops(geometry, schedule.flatten))
     unroll = 1 if size > 48 else 2 if size > 32 else 4 if size > 10 or about.streams > 1 else 8
-    schedule = replace(schedule, unroll=unroll if schedule.lanes > 1 else min(unroll, 2))
-    if set(geometry.of(Role.REDUCED)) <= set(flattened):
-        return schedule
+    vectors = geometry.loops[vector_loop(geometry, schedule)].extent // full
+    if about.chained and vectors >= 16:
+        # A vector of several registers interleaves their chains: logsumexp is 1.4 times as fast.
+        registers = 4 if size <= 128 else 2
+        return replace(schedule, lanes=min(full * registers, 64), unroll=max(unroll // 2, 1))
+    many_short_rows = vectors < unroll and geometry.count(Role.KEPT) >= 2**13
+    if schedule.lanes == 1 or (schedule.vector == "reduced" and many_short_rows):
+        unroll = min(unroll, 2)
+    return replace(schedule, unroll=unroll)
 
-    lane = geometry.loops[vector_loop(geometry, schedule)]
-    rows, length = geometry.count(Role.KEPT), geometry.count(Role.REDUCED)
-    rows //= math.prod(geometry.loops[n].extent for n in geometry.of(Role.KEPT) if n in flattened)
-    row_bytes = length * about.lane_bytes
-    grain = ROW_GRAIN
+
+def _shared_out(
+    schedule: CpuSchedule, about: Profile, geometry: Geometry, elements: int
+) -> CpuSchedule:
+    """Strips, the split, and what passes from stage to stage."""
+    flattened = flattened_loops(geometry, schedule.flatten)
+    rows = steps(geometry, set(geometry.of(Role.KEPT)) - set(flattened))
+    length = geometry.count(Role.REDUCED)
+    width, grain, dearness = 1, ROW_GRAIN, min(power_of_two(about.instructions // 8), 4)
     if schedule.vector == "kept":
+        columns = geometry.loops[vector_loop(geometry, schedule)].extent or 1
         if _streams_rows(geometry, schedule):
-            strip = STRIP_STATE_BYTES // (about.state_bytes * schedule.lanes or 1)
-            schedule = replace(schedule, strip=max(2, power_of_two(strip)))
-        width = min(schedule.strip * schedule.lanes, lane.extent) or 1
-        rows = rows // (lane.extent or 1) * math.ceil(lane.extent / width)
-        row_bytes *= width
-        grain = COLUMN_GRAIN * (16 if width < 128 else 1)
+            strip = power_of_two(STRIP_STATE_BYTES // (about.state_bytes * schedule.lanes or 1))
+            vectors = rows // schedule.lanes * max(length // COLUMN_GRAIN, 1)
+            widest = WIDE_STRIP if vectors >= WIDE_STRIP * ENOUGH_TASKS // 2 else NARROW_STRIP
+            schedule = replace(schedule, strip=max(min(strip, widest), 2))
+        width = min(schedule.strip * schedule.lanes, columns)
+        rows = rows // columns * math.ceil(columns / width)
+        grain, dearness = COLUMN_GRAIN * (16 if width < 128 else 1), 1
     if len(geometry.roles) > 2:
         grain //= 16
-    dearness = min(power_of_two(about.instructions // 8), 4) if schedule.vector == "reduced" else 1
     if rows < ENOUGH_TASKS and length >= 2 * grain and elements * dearness >= SPECIALISE_FROM:
         schedule = replace(schedule, split=TASKS, grain=grain // dearness)
-    if about.merged_stages < about.stages and (schedule.split or row_bytes > CACHED_ROW_BYTES):
-        if schedule.split or schedule.vector == "kept" or not about.kept_rows:
-            schedule = replace(schedule, rows="merged", unroll=8 if size <= 48 else unroll)
-    elif about.kept_rows:
-        schedule = replace(schedule, rows="resident")
-    return fit(schedule, kernel, geometry)
+
+    cached = not schedule.split and length * width * about.lane_bytes <= CACHED_ROW_BYTES
+    # Merging computes a kept value again in the map, which only a split or a strip makes up for.
+    repays = schedule.split or schedule.vector == "kept" or not about.kept_rows
+    if about.merged_stages < about.stages and not cached and repays:
+        short = about.instructions * steps(geometry, flattened) <= 48 and not about.chained
+        return replace(schedule, rows="merged", unroll=8 if short else schedule.unroll)
+    prefetch = cached and schedule.vector == "reduced" and about.stages + about.maps > 1
+    return replace(
+        schedule, rows="resident" if about.kept_rows else "recomputed", prefetch=prefetch
+    )
 
 
 def fit(schedule: CpuSchedule, kernel: Kernel, geometry: Geometry) -> CpuSchedule:

@@ -45,13 +45,14 @@ def _steps(now: CpuSchedule, full: int, several_stages: bool) -> Iterator[CpuSch
         yield replace(now, rows="recomputed" if now.rows == "merged" else "merged")
     grain = cpu_rule.COLUMN_GRAIN if now.vector == "kept" else cpu_rule.ROW_GRAIN
     yield replace(now, split=0, grain=1) if now.split else replace(now, split=64, grain=grain)
+    yield replace(now, prefetch=not now.prefetch)
     for vector in _VECTORS:
         if vector != now.vector:
             yield replace(now, vector=vector, lanes=full)
     for unroll in sorted({1, 2, 4, 8} - {now.unroll}, key=lambda n: abs(n - now.unroll)):
         yield replace(now, unroll=unroll)
     for lanes in (full, now.lanes * 2, now.lanes // 2):
-        if 1 <= lanes <= min(2 * full, 64):
+        if 1 <= lanes <= min(4 * full, 64):
             yield replace(now, lanes=lanes)
     for strip in (now.strip * 4, now.strip // 4, 1, 64):
         yield replace(now, strip=max(strip, 1))

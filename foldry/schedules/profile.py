@@ -16,6 +16,7 @@ _INSTRUCTIONS = {"div": 4, "sqrt": 6, "quot": 40, "rem": 40, "pow": 60, "exp": 1
 @dataclass(frozen=True)
 class Profile:
     instructions: int  # for each element, roughly
+    chained: bool  # whether that includes a function, whose instructions each wait for the last
     lane_bytes: int  # the type size that should fill a vector
     streams: int  # operands read or written for each element
     stages: int
@@ -55,6 +56,7 @@ def profile(kernel: Kernel) -> Profile:
     kept = residency.worth_keeping(kernel.stores, _varies)
     return Profile(
         instructions=instructions(hot + folds),
+        chained=any(node.op in ir.FUNCTIONS for node in hot),
         lane_bytes=8 if min(loads, default=4) == 8 else min(max(widths, default=1), 4),
         streams=len(loads) + len(mapped),
         stages=len(passes),

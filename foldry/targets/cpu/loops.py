@@ -205,13 +205,11 @@ class LoopEmitter(LaneEmitter):
             operand = nest.operands[place.operand]
             if operand.strides[self.lane] != 1 or operand.strides[loop] == 0:
                 continue
-            itemsize = operand.dtype.itemsize
+            ahead = []
             if loop != self.lane:  # the same columns of the next tile's rows
                 ahead = [nest.moved(place, loop, tile + row) for row in range(tile)]
-            else:
-                first = nest.moved(place, loop, self.schedule.prefetch // itemsize)
-                if later_stage and kept:  # this row is in the cache, and memory is idle
-                    first = nest.moved(place, kept[-1], 1)
-                ahead = [nest.moved(first, loop, n) for n in range(0, tile, _LINE // itemsize)]
+            elif later_stage and kept:  # this row is in the cache by now, and memory is idle
+                below, line = nest.moved(place, kept[-1], 1), _LINE // operand.dtype.itemsize
+                ahead = [nest.moved(below, loop, step) for step in range(0, tile, line)]
             for each in ahead:
                 self.instructions.prefetch(self.arrays[place.operand].pointer_to(self.index(each)))

@@ -1,0 +1,102 @@
+"""Times foldry beside NumPy on seeded random cases, and lists the worst."""
+
+import argparse
+import functools
+import math
+import random
+import statistics
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from race import median_seconds
+from tabulate import tabulate
+
+import foldry
+
+REDUCTIONS = ("sum", "mean", "max", "min", "prod", "argmax", "argmin", "all", "any", "var", "std")
+REDUCTIONS += ("nanmean", "nansum", "nanmax", "count_nonzero", "ptp")
+TYPES = ("float32",) * 4 + ("float64",) * 2 + ("float16", "int8", "uint8", "int16", "int32")
+TYPES += ("int64", "bool", "complex64")
+VIEWS: dict[str, Callable[[Any], Any]] = {
+    "dense": lambda x: x,
+    "transposed": lambda x: np.ascontiguousarray(x.T).T,
+    "reversed": lambda x: x[..., ::-1],
+    "every second": lambda x: np.repeat(x, 2, -1)[..., ::2],
+    "cropped": lambda x: np.pad(x, [(0, 0)] * (x.ndim - 1) + [(1, 2)])[..., 1:-2],
+}
+
+
+def softmax(x: Any, axis: int) -> Any:
+    weights = np.exp(x - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def standardise(x: Any, axis: int) -> Any:
+    return (x - x.mean(axis, keepdims=True)) / x.std(axis, keepdims=True)
+
+
+def deviation(x: Any, axis: int) -> Any:
+    return abs(x - x.mean(axis, keepdims=True)).mean(axis)
+
+
+def largest_norm(x: Any, axis: int) -> Any:
+    return np.sqrt((x * x).sum(axis)).max()
+
+
+FUSED = {fn.__name__: fn for fn in (softmax, standardise, deviation, largest_norm)}
+
+
+class Row(NamedTuple):
+    lead: float
+    case: str
+    foldry_us: float
+    numpy_us: float
+    gigabytes_a_second: float
+
+
+def draw(seed: int) -> tuple[str, Any, Callable[[], Any], Callable[[], Any]]:
+    choose = random.Random(seed)
+    rank, elements = choose.choice((1, 2, 2, 2, 3, 3, 4)), 10 ** choose.uniform(2, 7)
+    shares = [choose.random() ** 2 for _ in range(rank)]
+    shape = tuple(math.ceil(elements ** (share / sum(shares)) - 0.5) for share in shares)
+    name = choose.choice([*REDUCTIONS, *FUSED, *FUSED])
+    dtype = choose.choice(TYPES[:7] if name in FUSED or name[:3] == "nan" else TYPES)
+    axis: Any = choose.randrange(rank)
+    if name not in FUSED and choose.random() < 0.3:
+        axis = None if name[:3] == "arg" or rank < 3 else tuple(choose.sample(range(rank), 2))
+    view = choose.choice(["dense", *VIEWS])
+    values = np.random.default_rng(seed).standard_normal(shape, np.float32)
+    # all and any get data that makes them read everything, since NumPy would stop early.
+    values = {"prod": 1 + values / 1e4, "all": 9 + values, "any": 0 * values}.get(name, values * 9)
+    x = VIEWS[view](values.astype(dtype))
+    ours = foldry.jit(FUSED[name]) if name in FUSED else getattr(foldry, name)
+    theirs = FUSED.get(name) or getattr(np, name)
+    calls = (functools.partial(fn, x, axis=axis) for fn in (ours, theirs))
+    return f"{name} {dtype}{list(shape)} axis={axis} {view}", x, *calls
+
+
+def measure(seed: int) -> Row:
+    case, x, *calls = draw(seed)
+    ours, theirs = (median_seconds(call, lambda: None, 1e-4, budget=0.01) for call in calls)
+    return Row(theirs / ours, f"{seed}: {case}", ours * 1e6, theirs * 1e6, x.nbytes / ours / 1e9)
+
+
+def main() -> None:
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("--seeds", type=int, nargs=2, default=(0, 400), metavar=("FIRST", "STOP"))
+    options.add_argument("--show", type=int, default=20)
+    args = options.parse_args()
+    warnings.simplefilter("ignore")
+    rows = sorted(map(measure, range(*args.seeds)))
+    print(tabulate(rows[: args.show], Row._fields, floatfmt=".2f"), end="\n\n")
+    large = sorted((row for row in rows if row.foldry_us > 100), key=lambda row: row[-1])
+    print(tabulate(large[: args.show], Row._fields, floatfmt=".2f"), end="\n\n")
+    behind = sum(row.foldry_us > max(1.1 * row.numpy_us, row.numpy_us + 1) for row in rows)
+    mean = statistics.geometric_mean(row.lead for row in rows)
+    print(f"{mean:.1f}x NumPy over {len(rows)} cases; {behind} slower by over 10% and 1 us")
+
+
+if __name__ == "__main__":
+    main()
