@@ -42,7 +42,7 @@ def _random_run(seed):
 
 
 def runs(every, programs):
-    """(name, case, schedule). Each schedule takes one case in `every`; then come random programs."""
+    """(name, case, schedule). Each schedule takes one case in `every`; random programs follow."""
     default = [(case.name, case, None) for case in CASES]
     pinned = [
         (f"{case.name}/{name}", case, schedule)

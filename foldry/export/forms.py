@@ -16,7 +16,6 @@ from foldry.runtime import samples, variant
 from foldry.runtime.geometry import Geometry, Loop
 from foldry.runtime.program import Program, Role, Step
 from foldry.runtime.variant import Facts, LoopFacts
-from foldry.schedules import cpu_rule
 from foldry.schedules.cpu import CpuSchedule
 from foldry.schedules.flattening import flattened_loops
 from foldry.schedules.profile import profile
