@@ -14,7 +14,7 @@ def layer_norm(x, w, b):
 x = np.random.default_rng(0).standard_normal((2048, 768), dtype=np.float32)
 w, b = np.ones(768, np.float32), np.zeros(768, np.float32)
 
-y = layer_norm(x, w, b)  # the first call compiles; later ones, with any number of rows, do not
+y = layer_norm(x, w, b)  # the first call compiles; later ones of similar sizes reuse its code
 np.testing.assert_allclose(y, layer_norm.__wrapped__(x, w, b), atol=1e-5)
 print(layer_norm.explain(x, w, b))
 

@@ -1,4 +1,4 @@
-"""Compile for Huawei's Ascend, without the hardware.
+"""6. Ascend: compile for Huawei's NPU, without the hardware.
 
 Calling an Ascend module runs its tile program in foldry's simulator. The test suite has Huawei's
 compiler accept the same kernels, and runs a spread of them through Huawei's CPU rewrite. Nothing
