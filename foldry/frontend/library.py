@@ -11,6 +11,7 @@ from foldry.frontend import (
     normalisers,
     norms,
     products,
+    rearranging,
     reductions,
 )
 
@@ -19,6 +20,7 @@ _PUBLIC = {
     conveniences: "",
     indexing: "",
     joining: "",
+    rearranging: "",
     reductions: "sum prod max min ptp minmax argmax argmin all any count_nonzero "
     "nansum nanprod nanmax nanmin nanargmax nanargmin",
     moments: "mean var std average nanmean nanvar nanstd",

@@ -1,4 +1,4 @@
-"""Lets traced code call `scipy.special.logsumexp`, `softmax` and `log_softmax`.
+"""Lets traced code call SciPy's `logsumexp`, `softmax` and `log_softmax`, and `numpy.asarray`.
 
 They turn their arguments into NumPy arrays at once, so no protocol hands them to a tracer. What is
 traced instead is a copy of the user's function in which their names lead to foldry's. Neither SciPy
@@ -7,22 +7,22 @@ nor the original changes, and a call that the copy does not cover fails with the
 
 import dis
 import functools
-import sys
+import itertools
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from foldry.errors import is_library_file
-from foldry.frontend import normalisers
+from foldry.frontend import converting, normalisers
 from foldry.frontend.operands import holds_tracer
 
 _NAMES = ("logsumexp", "softmax", "log_softmax")
 
 
 def redirected(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` itself, unless it or a function that it names can reach SciPy by name."""
-    if "scipy" not in sys.modules:
-        return fn
+    """`fn` itself, unless it or a function that it names can reach those by name."""
     copy: Callable[..., Any] = _Redirector(getattr(fn, "__globals__", None)).visit(fn)
     return copy
 
@@ -55,6 +55,10 @@ class _Redirector:
             return fn  # the copy's writes would not reach the module
         named = {name: fn.__globals__.get(name) for _, name in uses}
         changed = {name: new for name, x in named.items() if (new := self.visit(x)) is not x}
+        for name in (name for name, x in named.items() if x is np):
+            attributes = set(_attributes_read(fn.__code__, name))
+            if None not in attributes and not attributes.isdisjoint(converting.FUNCTIONS):
+                changed[name] = _NumPy()
         old_cells = fn.__closure__ or ()
         cells = tuple(map(self._cell, old_cells))
         if not changed and all(new is old for new, old in zip(cells, old_cells, strict=True)):
@@ -93,12 +97,28 @@ class _Package:
         return _Redirector(None).visit(getattr(self._module, name))
 
 
+class _NumPy:
+    def __getattr__(self, name: str) -> Any:
+        return converting.FUNCTIONS.get(name) or getattr(np, name)
+
+
 def _either(original: FunctionType) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         traced = holds_tracer([*args, *kwargs.values()])
         return (getattr(normalisers, original.__name__) if traced else original)(*args, **kwargs)
 
     return call
+
+
+def _attributes_read(code: CodeType, name: str) -> Iterator[str | None]:
+    """Of that global, with None for a use such as `xp is np`, which a stand-in would change."""
+    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    for step, following in itertools.pairwise(steps):
+        if step.opname == "LOAD_GLOBAL" and step.argval == name:
+            yield following.argval if following.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _attributes_read(constant, name)
 
 
 def _global_uses(code: CodeType) -> Iterator[tuple[str, str]]:

@@ -119,6 +119,11 @@ class Tracer:
         """Whether NumPy would have an immutable scalar here, and not an array."""
         return self.memory is None and not self.dims
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Lets `isinstance(w, np.ndarray)` take the branch that it takes without tracing."""
+        return self.dtype.type if self.is_scalar else np.ndarray
+
     @property
     def itemsize(self) -> int:
         return self.dtype.itemsize

@@ -1,0 +1,45 @@
+"""`numpy.asarray` and its kin, which NumPy never hands to a tracer."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from foldry.frontend.operands import cast, lift, supported
+from foldry.frontend.scalars import Number
+from foldry.frontend.tracer import Memory, Tracer
+from foldry.frontend.views import at_least
+
+
+def _holds_array(x: Any) -> bool:
+    """Numbers alone are left to NumPy, which has the function traced again with their values."""
+    if isinstance(x, list | tuple):
+        return any(map(_holds_array, x))
+    return isinstance(x, Tracer) and not isinstance(x, Number)
+
+
+def _converter(original: Callable[..., Any], *, copies: bool) -> Callable[..., Any]:
+    def traced(a: Any, dtype: Any = None, *, copy: Any = copies, ndmin: int = 0) -> Tracer:
+        x = lift(a)
+        target = x.dtype if dtype is None else supported(dtype)
+        if copy or target != x.dtype or x.is_scalar:
+            x = cast(x, target)
+            if not x.dims:  # a 0-d array, which unlike a scalar is changed in place
+                x.memory = Memory(writable=True, aliases=[weakref.ref(x)])
+        result: Tracer = at_least(ndmin, x) if x.ndim < ndmin else x
+        return result
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # Whether another order makes a copy depends on the layout, which a tracer does not have.
+        is_traced = args and _holds_array(args[0]) and kwargs.keys() <= {"dtype", "copy", "ndmin"}
+        return (traced if is_traced else original)(*args, **kwargs)
+
+    return call
+
+
+FUNCTIONS = {
+    "array": _converter(np.array, copies=True),
+    "asarray": _converter(np.asarray, copies=False),
+    "asanyarray": _converter(np.asanyarray, copies=False),
+}
