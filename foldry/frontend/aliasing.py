@@ -24,6 +24,13 @@ def alias(base: Tracer, view: Tracer) -> Tracer:
     return view
 
 
+def as_array(new: Tracer) -> Tracer:
+    """Note that NumPy gives an array here even with no axes, which `+=` then changes in place."""
+    if new.is_scalar:
+        new.memory = Memory(writable=True, aliases=[weakref.ref(new)])
+    return new
+
+
 def writable(target: Any) -> Tracer:
     if not isinstance(target, Tracer) or (target.memory and not target.memory.writable):
         raise unsupported(

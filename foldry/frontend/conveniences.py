@@ -11,7 +11,7 @@ from foldry import dtypes
 from foldry.compiler import graph, ir
 from foldry.dtypes import BOOL
 from foldry.errors import unsupported
-from foldry.frontend.aliasing import alias, assign, deliver
+from foldry.frontend.aliasing import alias, as_array, assign, deliver
 from foldry.frontend.operands import (
     UNSET,
     cast,
@@ -39,7 +39,8 @@ def where(condition: Any, *choices: Any) -> Tracer:
     (keep,), (a, b) = convert(operand(condition), BOOL), map(operand, choices)
     dtype, shape = common_type(a, b), ir.broadcast_shapes(keep.shape, dims_of(a), dims_of(b))
     pairs = zip(convert(a, dtype), convert(b, dtype), strict=True)
-    return Tracer(dtype, tuple(graph.broadcast_to(ir.select(keep, *pair), shape) for pair in pairs))
+    parts = tuple(graph.broadcast_to(ir.select(keep, *pair), shape) for pair in pairs)
+    return as_array(Tracer(dtype, parts))
 
 
 @implements(np.astype)
@@ -169,7 +170,7 @@ def _full_like(
 ) -> Tracer:
     x = lift(a)
     value = cast(operand(fill_value), x.dtype if dtype is None else supported(dtype))
-    return broadcast_to(value, x.dims if shape is None else shape).copy()
+    return as_array(broadcast_to(value, x.dims if shape is None else shape).copy())
 
 
 def _filled_with(value: int) -> Callable[..., Tracer]:

@@ -1,14 +1,14 @@
 """`numpy.asarray` and its kin, which NumPy never hands to a tracer."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from foldry.frontend.aliasing import as_array
 from foldry.frontend.operands import cast, lift, supported
 from foldry.frontend.scalars import Number
-from foldry.frontend.tracer import Memory, Tracer
+from foldry.frontend.tracer import Tracer
 from foldry.frontend.views import at_least
 
 
@@ -24,9 +24,7 @@ def _converter(original: Callable[..., Any], *, copies: bool) -> Callable[..., A
         x = lift(a)
         target = x.dtype if dtype is None else supported(dtype)
         if copy or target != x.dtype or x.is_scalar:
-            x = cast(x, target)
-            if not x.dims:  # a 0-d array, which unlike a scalar is changed in place
-                x.memory = Memory(writable=True, aliases=[weakref.ref(x)])
+            x = as_array(cast(x, target))
         result: Tracer = at_least(ndmin, x) if x.ndim < ndmin else x
         return result
 

@@ -18,7 +18,7 @@ from foldry.frontend.operands import cast, lift, operand
 from foldry.frontend.scalars import Number, as_size
 from foldry.frontend.tracer import Tracer, implements
 from foldry.frontend.ufuncs import elementwise, fail_if_any
-from foldry.frontend.views import expand_dims, ravel, rearranged, required, with_axes
+from foldry.frontend.views import broadcast_to, expand_dims, ravel, rearranged, required, with_axes
 from foldry.runtime.program import Failure
 from foldry.sizes import Shape, Size
 
@@ -59,7 +59,7 @@ def getitem(a: Any, key: Any) -> Tracer:
     sliced = rearranged(x, lambda part: graph.view(part, tuple(shape), sources))
     if arrays:
         return _pick(sliced, arrays, first_pick if first_pick and _picks_adjoin(given) else 0)
-    return sliced if shape else sliced.copy()
+    return sliced if shape or any(item is Ellipsis for item in given) else sliced.copy()
 
 
 def _parse(item: Any) -> Sequence[Any]:
@@ -205,7 +205,36 @@ def _setitem(a: Tracer, key: Any, value: Any) -> None:
             raise IndexError(f"a mask of shape {mask.dims} does not match the shape {target.dims}")
         assign(target, new, expand_dims(mask, tuple(range(mask.ndim, target.ndim))).parts[0])
     else:
-        raise unsupported("assigning to part of an array", "use numpy.where")
+        _assign_part(target, [part for item in items for part in _parse(item)], new)
+
+
+def _assign_part(target: Tracer, given: list[Any], new: Tracer) -> None:
+    """Each element of the target asks whether the subscript covers it, and at which place."""
+    if any(item is None or isinstance(item, Tracer) for item in given):
+        raise unsupported("assigning to part of an array by an array or None", "use numpy.where")
+    part = getitem(target, tuple(given))
+    if not all(isinstance(size, int) for size in target.dims + part.dims):
+        raise unsupported("assigning to part of an array with named sizes", "use numpy.where")
+    while new.ndim > part.ndim and new.dims[0] == 1:
+        new = new[0]
+    values = broadcast_to(new, part.dims) if new.dims else new
+    if 0 in part.dims:
+        return
+    covered, places = ir.const(True, BOOL), []
+    for axis, item in enumerate(_fill_ellipsis(given, target.ndim)):
+        size, position = target.dims[axis], counter(target.dims, axis)
+        if not isinstance(item, slice):
+            index = size + item if _is_negative(item) else item
+            covered &= ir.equal(position, graph.size_value(index))
+            continue
+        start, length, step = _span(item, size)
+        offset = Tracer(INT64, (position - graph.size_value(start),))
+        (place,), (rest,) = (offset // step).parts, (offset % step).parts
+        covered &= ir.equal(rest, 0) & (place >= 0) & (place < graph.size_value(length))
+        places.append(clamp(place, length))
+    if values.dims:
+        values = Tracer(values.dtype, tuple(graph.gather(node, places) for node in values.parts))
+    assign(target, values, covered)
 
 
 def _along(a: Any, axis: int | None) -> tuple[Tracer, int]:

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from foldry.errors import unsupported
 from foldry.frontend import reductions
-from foldry.frontend.aliasing import deliver
+from foldry.frontend.aliasing import alias, deliver
 from foldry.frontend.folding import cast_first
 from foldry.frontend.operands import UNSET, common_type, lift
 from foldry.frontend.tracer import Tracer, implements
@@ -156,7 +156,11 @@ def _einsum(
         output = "..." + "".join(sorted(once))
     batch_rank = max(sum(isinstance(label, int) for label in own) for own in labels)
     kept = _labels(output, batch_rank + len(output.replace("...", "")))
-    return deliver(_contract(factors, labels, kept), out)
+    result = _contract(factors, labels, kept)
+    is_view = len(factors) == 1 and out is None and 0 < result.ndim == factors[0].ndim
+    if is_view and result is not factors[0]:
+        return alias(factors[0], result.copy())
+    return deliver(result, out)
 
 
 def _labels(term: str, rank: int) -> Labels:

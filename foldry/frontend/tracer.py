@@ -188,6 +188,10 @@ class Tracer:
     def flatten(self, order: Any = "C") -> Tracer:
         return self.ravel(order).copy()
 
+    def conjugate(self) -> Tracer:
+        """Unlike the function, NumPy's method gives a real array itself."""
+        return self._operate(np.conjugate, self) if self.dtype.kind == "c" else self
+
     __bool__ = _needs_value("branching on the values of a traced array", "use numpy.where")
     __int__ = __index__ = __float__ = __complex__ = __round__ = item = tolist = _needs_value(
         "turning a traced array into Python numbers", "return it, and convert the result"
@@ -218,7 +222,7 @@ class Tracer:
     __eq__, __ne__ = _binary(np.equal), _binary(np.not_equal)  # type: ignore[assignment]
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
     __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
-    conj = conjugate = _unary(np.conjugate)
+    conj = conjugate
     __getitem__, __setitem__ = _method(operator.getitem), _method(operator.setitem)
 
     shape, size = property(_method(np.shape)), property(_method(np.size))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import foldry
+from foldry.frontend.library import EAGER
 
 
 def weighted(x, weights):
@@ -54,3 +55,69 @@ def test_they_compile_for_any_size(sample):
         np.testing.assert_allclose(fused(x), gated(x), atol=1e-12)
     with pytest.raises(ValueError, match="equal division"):
         fused(sample((50, 81), "float64"))
+
+
+@pytest.mark.parametrize(
+    "same",
+    [
+        lambda y: (y, y.conj()),
+        lambda y: (np.zeros_like(y.sum()),) * 2,
+        lambda y: (np.where(y.sum() > 0, 1.0, 2.0),) * 2,
+    ],
+)
+def test_an_update_reaches_every_name_of_an_array(agrees, sample, same):
+    def fn(x):
+        first, second = same(x * 2)
+        second += 1
+        return first
+
+    agrees(fn, sample((3, 4)))
+
+
+@pytest.mark.parametrize("view", [lambda y: y[0, 0, ...], lambda y: np.einsum("ij->ji", y)])
+def test_a_view_is_never_stale(traced, sample, view):
+    def fn(x):
+        y = x * 2
+        seen = view(y)
+        y += 1
+        return seen
+
+    with pytest.raises(foldry.UnsupportedError, match="another view"):
+        traced(fn, sample((3, 4)))
+
+
+@pytest.mark.parametrize("value", [lambda part: 7, lambda part: -part, lambda part: np.ones(2)])
+@pytest.mark.parametrize(
+    "key", [0, np.s_[:, -1], np.s_[1, 2], np.s_[1:, ::2], np.s_[..., 3:0:-2], np.s_[9:], 5]
+)
+def test_assigning_to_a_part(agrees, sample, key, value):
+    def fn(x):
+        y = x * 2
+        y[key] = value(x[key])
+        return y
+
+    agrees(fn, sample((3, 4)))
+
+
+def test_assigning_to_a_part_compiles(sample):
+    def fn(x):
+        y = x.copy()
+        y[1:, ::-2] = y[:-1, ::-2] * 2
+        y[0] = 0
+        return y.sum(1), y
+
+    fused = foldry.jit(fn)
+    for shape in ((3, 4), (50, 81)):
+        x = sample(shape, "int32")
+        for got, wanted in zip(fused(x), fn(x), strict=True):
+            np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("name", sorted(set(EAGER) - {"dot", "vecdot", "minmax"}))
+def test_a_full_reduction_is_an_immutable_scalar(traced, sample, name):
+    def fn(x):
+        result = getattr(foldry, name)(x)
+        assert np.isscalar(result) == (result.ndim == 0)
+        return result
+
+    traced(fn, sample((4,)))
