@@ -111,7 +111,7 @@ def loop_facts(geometry: Geometry, schedule: CudaSchedule) -> tuple[LoopFacts, .
     loops = []
     for number, (role, extent, strides) in enumerate(geometry.loops):
         known = range(role != Role.KEPT)
-        if number in flat or (number == lane and schedule.lanes > 1):
+        if number in flat or number == lane:
             known = range(SHORT + 1 if flat and number == lane else 2)
         fixed = tuple(stride if stride in known else None for stride in strides)
         loops.append(LoopFacts(int(role), extent if number in flat else None, fixed))

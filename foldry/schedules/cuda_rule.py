@@ -149,15 +149,23 @@ def _along_columns(
     unroll = _unroll(schedule, geometry, about, itemsize)
     across = min(_round_up(teams), schedule.threads)
     while (
-        across > WARP and teams / across < BLOCKS and extents[-1 - outer] * across >= 4096 * unroll
+        across > WARP
+        and teams / across < BLOCKS
+        and extents[-1 - outer] * across >= 4096 * min(unroll, 4)
     ):
         across //= 2
     while across > 2 and math.ceil(teams / across) * across > 1.25 * teams:  # too many would idle
         across //= 2
     threads = min(schedule.threads, across * WARP)
+    if teams / across < ENOUGH_BLOCKS and across == WARP:
+        if len(geometry.roles) > 2 and teams / across >= ENOUGH_BLOCKS / 8:  # this avoids a split
+            return replace(schedule, threads=512, team=512 // across, unroll=unroll, outer=outer)
+        if about.state_bytes > 16:  # a split makes blocks enough, and such states merge slowly
+            threads = 2 * WARP
     team = threads // across
     schedule = replace(schedule, threads=threads, team=team, unroll=unroll, outer=outer)
-    return _split_if_few(schedule, teams / across, COLUMN_BLOCKS, geometry, team)
+    wanted = COLUMN_BLOCKS * 3 // 2 if across < 8 else COLUMN_BLOCKS  # those blocks are small
+    return _split_if_few(schedule, teams / across, wanted, geometry, team)
 
 
 def _split_if_few(

@@ -71,6 +71,7 @@ template <class To, class From> static To bits(From from) {
   return to;
 }
 template <class T> static T __ldg(const T *at) { return allowed(at, sizeof(T)) ? *at : T{}; }
+template <class T> static T load_line(const T *at) { return __ldg(at); }
 template <class T> static void __stwb(T *at, T value) { if (allowed(at, sizeof(T))) *at = value; }
 template <class T> static T min(T a, T b) { return b < a ? b : a; }
 template <class T> static T max(T a, T b) { return a < b ? b : a; }

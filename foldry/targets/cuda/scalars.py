@@ -1,5 +1,6 @@
 """One thread's values on a GPU: arithmetic, and memory accesses of up to 16 bytes."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -44,6 +45,26 @@ static __device__ __forceinline__ float min_or_nan(float a, float b) {
   return a;
 }
 
+// As __ldg, and has the L2 cache fetch the whole 128-byte line.
+static __device__ __forceinline__ uint load_line(const uint* at) {
+  uint v;
+  asm("ld.global.nc.L2::128B.u32 %0, [%1];" : "=r"(v) : "l"(at));
+  return v;
+}
+
+static __device__ __forceinline__ uint2 load_line(const uint2* at) {
+  uint2 v;
+  asm("ld.global.nc.L2::128B.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(at));
+  return v;
+}
+
+static __device__ __forceinline__ uint4 load_line(const uint4* at) {
+  uint4 v;
+  asm("ld.global.nc.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+      : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(at));
+  return v;
+}
+
 """
 
 _LIBRARY = {op: op for op in (*ir.FUNCTIONS, "sqrt", "fma", "floor", "ceil", "trunc", "rint")}
@@ -69,8 +90,9 @@ class CudaCode(Code):
         )
         return self.let(call, dtype, lanes)
 
-    def read(self, address: Value, word: DType, lanes: int) -> Value:
-        return self.call("__ldg", word, _pointer(address, word, lanes), lanes=lanes)
+    def read(self, address: Value, word: DType, lanes: int, whole_line: bool) -> Value:
+        function = "load_line" if whole_line and word == UINT32 else "__ldg"
+        return self.call(function, word, _pointer(address, word, lanes), lanes=lanes)
 
     def write(self, address: Value, words: Value) -> None:
         pointer = _pointer(address, words.dtype, words.lanes)
@@ -175,6 +197,10 @@ class ScalarEmitter(Emitter):
                 yield run[:width]
                 run = run[width:]
 
+    @abstractmethod
+    def splits_lines(self, operand: int, count: int) -> bool:
+        """Whether accesses of `count` elements leave parts of cache lines to other warps."""
+
     def address(self, operand: int, index: Value) -> Value:
         start = integer(self.code.size(self.nest.operands[operand].address, self.words))
         return start + index.cast(INT64) * self.nest.operands[operand].dtype.itemsize
@@ -185,7 +211,9 @@ class ScalarEmitter(Emitter):
         size = dtype.itemsize
         word = dtypes.integer("u", min(count * size, 4))
         lanes = count * size // word.itemsize
-        loaded = code.read(self.address(operand, index), word, lanes)
+        loaded = code.read(
+            self.address(operand, index), word, lanes, self.splits_lines(operand, count)
+        )
         words = [code.shuffle([loaded], [lane]) for lane in range(lanes)]
         if size == 8:
             pairs = zip(words[::2], words[1::2], strict=True)
