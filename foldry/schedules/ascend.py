@@ -95,8 +95,15 @@ def facts(geometry: Geometry, schedule: AscendSchedule) -> Facts:
         loops.append(LoopFacts(int(role), extent if short else None, fixed))
     longest = None
     if schedule.split:
-        longest = max(geometry.of(Role.REDUCED), key=lambda n: geometry.loops[n].extent)
+        longest = max(
+            geometry.of(Role.REDUCED),
+            key=lambda n: geometry.loops[n].extent / _chunk_multiple(n, tiled),
+        )
     return Facts(tuple(loops), len(geometry.gathered), geometry.reach < COMPACT_REACH, longest)
+
+
+def _chunk_multiple(loop: int, tiled: Tiled) -> int:
+    return LEAST_STEPS if loop == tiled.column else 1
 
 
 def resident_loads(values: list[Node], nest: Nest) -> list[Node]:
@@ -152,15 +159,16 @@ def passes(kernel: Kernel, assumed: Facts, schedule: AscendSchedule, product: Pr
     placed = [(_own_states(n, len(nest.operands)), tiled if n.window else merging) for n in nests]
 
     # Each core needs a block of states to itself, and a map enough chunks for two waves.
+    # Rounding the chunk up can halve their number, so ask for twice that.
     kept, reduced = (sizes.product(nest.loops[n].extent for n in nest.of(role)) for role in Role)
-    each = sizes.ceil_divide(STATES_A_BLOCK, kept)
+    each = sizes.ceil_divide(2 * STATES_A_BLOCK, kept)
     if any(store.per_element for store in nest.stores):
         each = sizes.maximum(each, 4)
     derived = chunking(
         nest.loops[assumed.split].extent,
         wanted=each * product.cores,
         most=reduced // LEAST_CHUNK,
-        multiple=LEAST_STEPS if assumed.split == tiled.column else 1,
+        multiple=_chunk_multiple(assumed.split, tiled),
     )
     return Passes(placed, workspace + BLOCK_BYTES * len(nests[-1].operands), derived)
 

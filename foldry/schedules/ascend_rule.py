@@ -10,18 +10,20 @@ from foldry.compiler.nest import Nest
 from foldry.runtime import variant
 from foldry.runtime.ascend import tiling
 from foldry.runtime.ascend.products import BLOCK_BYTES, Product
-from foldry.runtime.ascend.tiling import LEAST_STEPS
+from foldry.runtime.ascend.program import Sweep, Written
+from foldry.runtime.ascend.tiling import BUSY_CORES, LEAST_STEPS
 from foldry.runtime.geometry import Geometry
 from foldry.runtime.program import Role
 from foldry.runtime.variant import Facts
 from foldry.schedules import ascend
-from foldry.schedules.ascend import TILES, AscendSchedule, tiled_loops
+from foldry.schedules.ascend import LEAST_CHUNK, TILES, AscendSchedule, tiled_loops
 from foldry.sizes import Size
 
 LEAST_SPLIT = 2**16  # elements: a smaller input is a tile or so a core, not worth a second launch
 LEAST_SPLIT_LENGTH = 2048  # chunks of a shorter reduction would be much less than a tile
-BUSY_CORES = 0.9
+LARGE = 2**18  # elements: from here idle cores cost more than short chunks do
 LEAST_BALANCE = 2 / 3  # which two or more units a core always reach
+SPLIT_MAP_COST = 2.25  # the simulator's work for a split softmax, over that for a resident one
 LONG_MAP_ROW = 1024  # a map's rows of this length fill a tile on their own
 
 
@@ -113,14 +115,30 @@ def _worth_splitting(
     kernel: Kernel, geometry: Geometry, schedule: AscendSchedule, product: Product
 ) -> bool:
     positions, length = geometry.count(Role.KEPT), geometry.count(Role.REDUCED)
-    if positions * length < LEAST_SPLIT or length < LEAST_SPLIT_LENGTH:
+    is_short = length < LEAST_SPLIT_LENGTH
+    if positions * length < (LARGE if is_short else LEAST_SPLIT) or length < 2 * LEAST_CHUNK:
         return False
-    strides = geometry.loops[geometry.of(Role.KEPT)[-1]].strides
-    operands = [store.place.operand for store in kernel.stores]
-    quantum = max(tiling.quantum(strides[n] * kernel.operands[n].itemsize) for n in operands)
-    units = math.ceil(positions / quantum)
-    if units < BUSY_CORES * product.cores:
-        return True
+    cut = _unsplit(kernel, geometry, product)
+    is_busy = cut.busy >= BUSY_CORES * product.cores
+    even_share = positions / product.cores
     if schedule.rows == "resident" and any(store.per_element for store in kernel.stores):
-        return False  # only idle cores justify a second read
-    return tiling.balance(tiling.shares(units, product.cores)) < LEAST_BALANCE
+        return not is_busy and cut.span > SPLIT_MAP_COST * even_share
+    return not is_busy or (not is_short and even_share < LEAST_BALANCE * cut.span)
+
+
+def _unsplit(kernel: Kernel, geometry: Geometry, product: Product) -> tiling.Cut:
+    """How a launch would share out the kept positions, if the outputs start on blocks."""
+    weights, positions = dict.fromkeys(geometry.of(Role.REDUCED), 0), 1
+    for loop in reversed(geometry.of(Role.KEPT)):
+        weights[loop] = positions
+        positions *= geometry.loops[loop].extent
+    written = []
+    for store in kernel.stores:
+        operand = store.place.operand
+        sweeps = tuple(
+            Sweep(geometry.loops[loop].extent, geometry.loops[loop].strides[operand], weight)
+            for loop, weight in weights.items()
+            if weight or store.per_element
+        )
+        written.append(Written("output", kernel.operands[operand].itemsize, sweeps))
+    return tiling.partition(positions, written, {}, {"output": 0}, product.cores)

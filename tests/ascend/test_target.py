@@ -80,7 +80,7 @@ def test_the_launch_data_matches_the_functions(tmp_path):
     module = compiled(lambda x, scale: (x * scale).sum(1), x, 2.0)
     described = json.loads(export.write(module, tmp_path / "build", x, 0.5).read_text())
     assert described["target"] == "Ascend910B1"
-    assert [launch["blocks"] for launch in described["launches"]] == [46, 1]
+    assert [launch["blocks"] for launch in described["launches"]] == [48, 1]
     for launch in described["launches"]:
         text = (tmp_path / "build" / f"{launch['function']}.mlir").read_text()
         assert text in module.kernels[0].source
