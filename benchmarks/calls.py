@@ -1,15 +1,22 @@
-"""What a call costs on arrays so small that the kernel is nothing, and what new shapes cost.
+"""What calls cost apart from their kernels: first calls, tiny ones, rare ones and new shapes.
 
 python benchmarks/calls.py [--shapes 100000]
 """
 
 import argparse
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
 import time
 import timeit
 from pathlib import Path
 
 import numpy as np
 import torch
+from workloads import WORKLOADS
 
 import foldry
 
@@ -24,6 +31,45 @@ CALLS = [
     "tensor.mean(1)",
     "foldry.mean(tensor, axis=1)",
 ]
+
+
+def first_calls() -> None:
+    """With an empty cache, less the time of a second call."""
+    import tvm  # noqa: F401
+
+    seconds = {}
+    for workload in WORKLOADS:
+        arrays = workload.make(np.random.default_rng(0))
+        call = functools.partial(foldry.jit(functools.partial(workload.fn, np)), *arrays)
+        first, second = timeit.repeat(call, number=1, repeat=2)
+        seconds[workload.name] = first - second
+    slowest, median = max(seconds, key=seconds.__getitem__), statistics.median(seconds.values())
+    print(f"first calls: median {median:.3f} s, slowest {seconds[slowest]:.3f} s ({slowest})")
+
+
+def disturbed_calls() -> None:
+    """The mean time of an 8 MB row sum, on one thread and on all."""
+    call = functools.partial(foldry.sum, np.ones((2048, 1024), "float32"), axis=1)
+    most = foldry.get_num_threads()
+
+    def show(condition: str, pause: float = 0) -> None:
+        for threads in (1, most):
+            foldry.set_num_threads(threads)
+            setup = functools.partial(time.sleep, pause) if pause else "pass"
+            times = timeit.repeat(call, setup, number=1, repeat=300 if pause else 5000)
+            print(f"{condition}, {threads} thread(s): {statistics.mean(times[1:]) * 1e6:.0f} us")
+
+    show("back to back")
+    show("3 ms apart", pause=0.003)
+    spinners = []
+    try:
+        while len(spinners) < most:
+            spinners.append(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            if len(spinners) in (1, most):
+                show(f"beside {len(spinners)} busy process(es)")
+    finally:
+        for spinner in spinners:
+            spinner.kill()
 
 
 def repeated_calls() -> None:
@@ -54,13 +100,16 @@ def new_shapes(count: int) -> None:
             foldry.mean(grid, axis=1)
             foldry.mean(grid, axis=1)
         each = (time.perf_counter() - start) / len(fifth)
-        peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
-        print(f"{len(fifth)} new shapes: {each * 1e6:.0f} us each, peak memory {peak:.1f} MB")
+        resident = int(Path("/proc/self/status").read_text().split("VmRSS:")[1].split()[0]) / 1024
+        print(f"{len(fifth)} new shapes: {each * 1e6:.0f} us each, {resident:.1f} MB resident")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", type=int, default=20_000)
     count = parser.parse_args().shapes
-    repeated_calls()
-    new_shapes(count)
+    with tempfile.TemporaryDirectory() as os.environ["FOLDRY_CACHE_DIR"]:
+        first_calls()
+        repeated_calls()
+        disturbed_calls()
+        new_shapes(count)

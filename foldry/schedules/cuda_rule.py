@@ -76,7 +76,7 @@ def _layout(kernel: Kernel, geometry: Geometry, main: int, about: Profile) -> Cu
     if copies > 1:  # as few as make whole accesses, but enough to keep two in flight
         lanes = max(full // math.gcd(full, copies), _round_up(2 * full / copies))
     if len(geometry.roles) > 2:
-        lanes = 8 if copies <= 4 else 4 if copies <= 16 else 2
+        lanes = 2 if copies == 1 or copies > 16 else 4 if copies > 4 else 8
         schedule = replace(schedule, threads=128)
     lanes = min(lanes, 16, power_of_two(MOST_FLATTENED / copies / _instructions(about)))
     schedule = fit(replace(schedule, lanes=lanes), kernel, geometry)

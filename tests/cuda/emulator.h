@@ -7,7 +7,7 @@
 #include <ucontext.h>
 
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 typedef unsigned char uchar;
 typedef unsigned short ushort;
 typedef unsigned int uint;
