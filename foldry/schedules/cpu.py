@@ -9,6 +9,7 @@ from foldry.compiler import residency, streaming
 from foldry.compiler.accumulation import narrow_positions
 from foldry.compiler.kernel import Kernel
 from foldry.compiler.nest import GONE, Nest, specialise
+from foldry.compiler.reciprocals import multiply_by_reciprocals
 from foldry.compiler.splitting import chunking, split
 from foldry.runtime.geometry import Geometry
 from foldry.runtime.program import Role
@@ -105,7 +106,7 @@ class Passes(NamedTuple):
 
 
 def passes(kernel: Kernel, assumed: Facts, schedule: CpuSchedule) -> Passes:
-    nest = narrow_positions(specialise(kernel, assumed))
+    nest = multiply_by_reciprocals(narrow_positions(specialise(kernel, assumed)))
     if schedule.rows == "merged":
         nest = nest.with_values(streaming.stream(nest.values))
 

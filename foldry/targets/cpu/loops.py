@@ -13,7 +13,7 @@ from foldry.compiler import ir
 from foldry.compiler.ir import Node
 from foldry.compiler.kernel import is_stage_result, stages
 from foldry.compiler.nest import Nest
-from foldry.dtypes import BOOL, DType
+from foldry.dtypes import BOOL, INT64, UINT64, DType
 from foldry.runtime.program import Role
 from foldry.schedules.cpu import CpuSchedule, lane_loop, task_loops
 from foldry.schedules.machines import Cpu
@@ -105,9 +105,9 @@ class LoopEmitter(LaneEmitter):
         with self._loops(outer, [] if self.strip else [store.value for store in mapped]):
             start, stop = self.bounds(inner)
             tile = step * self.schedule.unroll
-            whole = self.code.named(stop - (stop - start) % tile)
+            whole = self._end_of_tiles(start, stop, tile)
             with self.code.loop(start, whole, tile) as at, self.scope({inner: at}), each():
-                self._prefetch([store.value for store in mapped], inner, tile)
+                self._prefetch([store.value for store in mapped], inner, tile, folding=False)
                 for offset in range(0, tile, step):
                     self.store(self.nest.shifted_stores(mapped, inner, offset))
             if tile > 1:
@@ -156,9 +156,9 @@ class LoopEmitter(LaneEmitter):
             self._loops(outer, elements if slots == 1 else []),
             blocks(self, accumulators, *self.bounds(inner), tile) as (start, stop),
         ):
-            whole = self.code.named(stop - (stop - start) % tile)
+            whole = self._end_of_tiles(start, stop, tile)
             with self.code.loop(start, whole, tile) as at, self.scope({inner: at}), each() as slot:
-                self._prefetch(elements, inner, tile)
+                self._prefetch(elements, inner, tile, folding=True)
                 tiles = [
                     [self.nest.shifted(one.element, inner, n) for n in range(0, tile, step)]
                     for one in accumulators
@@ -185,6 +185,10 @@ class LoopEmitter(LaneEmitter):
             self, fold, self.schedule.unroll, self._lane_type().itemsize, lanes, slots
         )
 
+    def _end_of_tiles(self, start: Int, stop: Int, tile: int) -> Int:
+        left_over = integer(stop - start).cast(UINT64) % tile  # unsigned, it is one instruction
+        return self.code.named(stop - left_over.cast(INT64))
+
     def _lane_type(self) -> DType:
         """The integers of which one register holds a vector."""
         return dtypes.integer("i", min(max(self.cpu.vector_bytes // self.lanes, 1), 8))
@@ -194,22 +198,29 @@ class LoopEmitter(LaneEmitter):
         numbers = ramp(integer(0, dtype), 1, self.lanes)
         return ~(numbers < integer(first).cast(dtype).splat(self.lanes))
 
-    def _prefetch(self, roots: Sequence[Node], loop: int, tile: int) -> None:
+    def _prefetch(self, roots: Sequence[Node], loop: int, tile: int, folding: bool) -> None:
         """Ask for what the hardware cannot foresee. A prefetch out of bounds does no harm."""
-        if not self.schedule.prefetch or self.nest.loops[loop].role != Role.REDUCED:
-            return
         nest, kept = self.nest, self.nest.of(Role.KEPT)
+        if not self.schedule.prefetch or nest.loops[loop].role != Role.REDUCED:
+            return
         body = ir.walk(roots, lambda node: node.op == "part")
-        later_stage = any(map(is_stage_result, body))
-        for place in dict.fromkeys(n.attr for n in body if n.op == "load" and not n.args):
-            operand = nest.operands[place.operand]
-            if operand.strides[self.lane] != 1 or operand.strides[loop] == 0:
-                continue
-            ahead = []
-            if loop != self.lane:  # the same columns of the next tile's rows
-                ahead = [nest.moved(place, loop, tile + row) for row in range(tile)]
-            elif later_stage and kept:  # this row is in the cache by now, and memory is idle
-                below, line = nest.moved(place, kept[-1], 1), _LINE // operand.dtype.itemsize
-                ahead = [nest.moved(below, loop, step) for step in range(0, tile, line)]
-            for each in ahead:
-                self.instructions.prefetch(self.arrays[place.operand].pointer_to(self.index(each)))
+        loads = [
+            n.attr
+            for n in body
+            if n.op == "load" and not n.args and loop in nest.moves(n.attr.operand)
+        ]
+        if loop != self.lane:  # the same columns of the next tile's rows
+            ahead = [nest.moved(place, loop, tile + row) for place in loads for row in range(tile)]
+        else:  # in a later stage the row is in the cache, and memory is idle
+            rows = []
+            if kept and any(map(is_stage_result, body)):
+                rows += [nest.moved(place, kept[-1], 1) for place in loads]
+                rows += [store.place for store in nest.stores if store.per_element and folding]
+            ahead = [
+                nest.moved(row, loop, step)
+                for row in rows
+                for step in range(0, tile, _LINE // nest.operands[row.operand].dtype.itemsize)
+            ]
+        for place in ahead:
+            if nest.operands[place.operand].strides[self.lane] == 1:
+                self.instructions.prefetch(self.arrays[place.operand].pointer_to(self.index(place)))
