@@ -23,5 +23,5 @@ CPUS = (
     Cpu("x86:avx512", _X86, "x86-64-v4", _AVX512, 64),
     Cpu("x86:avx2", _X86, "x86-64-v3", _AVX2, 32),
     Cpu("x86:baseline", _X86, "x86-64", frozenset({"sse2"}), 16, fma=False, float16=False),
-    Cpu("aarch64", "aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}), 16),
+    Cpu("aarch64", "aarch64-unknown-linux-gnu", "generic", frozenset(), 16),  # every one has NEON
 )
