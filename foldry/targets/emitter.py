@@ -97,14 +97,13 @@ class Emitter(ABC):
         start = self.code.named(self.counters[window.chunks] * size)
         return start, self.code.smaller(start + size, extent)
 
-    def unravel(self, flat: Int, loops: Sequence[int]) -> dict[int, Int]:
-        """The counters of these loops, from their step's number in C order."""
+    def unravel(self, flat: Int, loops: Sequence[tuple[int, sizes.Size]]) -> dict[int, Int]:
+        """The counters of loops with these numbers of steps, from a step's number in C order."""
         counters = {}
-        for loop in reversed(loops[1:]):
-            extent = self.size(self.nest.loops[loop].extent)
-            rest = self.code.named(flat // extent)
-            counters[loop], flat = self.code.named(flat - rest * extent), rest
-        return counters | dict.fromkeys(loops[:1], flat)
+        for loop, steps in reversed(loops[1:]):
+            rest = self.code.named(flat // self.size(steps))
+            counters[loop], flat = self.code.named(flat - rest * self.size(steps)), rest
+        return counters | {loop: flat for loop, _ in loops[:1]}
 
     def index(self, place: Place) -> Value:
         """Of the element that the open loops have reached, apart from indices read from data."""

@@ -5,6 +5,7 @@ import collections
 import numpy as np
 import pytest
 import scipy.special
+from matrix import TwoLargest
 
 import foldry
 
@@ -73,17 +74,6 @@ def test_variance_far_from_zero():
 
 
 def test_a_users_reducer(x):
-    class TwoLargest(foldry.Reducer):
-        def identity(self):
-            return -np.inf, -np.inf
-
-        def lift(self, x, index):
-            return x, -np.inf
-
-        def combine(self, a, b):
-            second = np.maximum(np.minimum(a[0], b[0]), np.maximum(a[1], b[1]))
-            return np.maximum(a[0], b[0]), second
-
     check(TwoLargest()(da.from_array(x, UNEVEN), axis=0), tuple(np.sort(x, 0)[:-3:-1]))
 
 

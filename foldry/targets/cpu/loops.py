@@ -46,7 +46,7 @@ class LoopEmitter(LaneEmitter):
             return
         length = self.code.named(self.size(last_tasks))
         with self.code.loop(begin // length, (end - 1) // length + 1) as row:
-            with self.scope(self.unravel(row, [loop for loop, _ in outer])):
+            with self.scope(self.unravel(row, outer)):
                 first = self.code.larger(begin - row * length, 0)
                 stop = self.code.smaller(end - row * length, length)
                 self._tasks_along(last, last_tasks, first, stop)

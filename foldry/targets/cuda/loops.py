@@ -83,16 +83,11 @@ class ThreadEmitter(ScalarEmitter):
         total = self.size(sizes.product(counts))
         teams = schedule.threads // schedule.team
         self.number = number = self.team.number.cast(self.index_type) + first * teams
-        rest = code.smaller(number, total - 1)
-        for loop, count in reversed(list(zip(self.loops.kept, counts, strict=True))):
-            counter = rest
-            if loop != self.loops.kept[0]:
-                rest = code.named(counter // self.size(count))
-                counter = code.named(counter - rest * self.size(count))
-            if loop == self.loops.lane and schedule.lanes > 1:
-                last = self.size(nest.loops[loop].extent - schedule.lanes)
-                counter = code.smaller(counter * schedule.lanes, last)
-            self.counters[loop] = counter
+        row, lane = code.smaller(number, total - 1), self.loops.lane
+        self.counters |= self.unravel(row, list(zip(self.loops.kept, counts, strict=True)))
+        if lane in self.loops.kept and schedule.lanes > 1:
+            last = self.size(nest.loops[lane].extent - schedule.lanes)
+            self.counters[lane] = code.smaller(self.counters[lane] * schedule.lanes, last)
         return number < total
 
     def splits_lines(self, operand: int, count: int) -> bool:
