@@ -104,6 +104,7 @@ def random_schedule(choose):
         split=choose.choice([0, 0, 3, 64]),
         grain=choose.choice([1, 1, 50]),
         rows=choose.choice(["recomputed", "resident", "merged"]),
+        search=choose.random() < 0.5,
     )
 
 

@@ -38,6 +38,7 @@ class Window(NamedTuple):
     loop: int
     chunks: int
     size: Size
+    settled: Place | None = None  # holds a chunk that has found the answer, so later ones can stop
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Nest:
     def used_operands(self) -> dict[int, Operand]:
         places = [node.attr for node in ir.walk(self.values) if node.op in PLACED]
         places += [store.place for store in self.stores]
+        places += [self.window.settled] if self.window and self.window.settled else []
         return {place.operand: self.operands[place.operand] for place in places}
 
     def of(self, role: int) -> list[int]:

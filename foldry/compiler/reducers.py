@@ -39,6 +39,11 @@ class Reducer(ABC):
         """Whether `combine` only ever picks among its operands, and so never rounds."""
         return False
 
+    @property
+    def idempotent(self) -> bool:
+        """Whether an element may be counted twice."""
+        return False
+
     @abstractmethod
     def identity(self, types: Sequence[DType]) -> tuple[float, ...]:
         """The state of no elements."""
@@ -88,6 +93,10 @@ class Plain(Reducer):
     def selects(self) -> bool:
         return self.op in ("max", "min")
 
+    @property
+    def idempotent(self) -> bool:
+        return self.op in ("max", "min", "and", "or")
+
     def identity(self, types: Sequence[DType]) -> tuple[float, ...]:
         lowest, highest = dtypes.bounds(types[0])
         all_bits = -1 if types[0].kind == "i" else highest
@@ -127,6 +136,10 @@ class ArgExtreme(Reducer):
 
     @property
     def selects(self) -> bool:
+        return True
+
+    @property
+    def idempotent(self) -> bool:
         return True
 
     def identity(self, types: Sequence[DType]) -> tuple[float, ...]:

@@ -7,13 +7,13 @@ states in chunk order. The chunks depend on the sizes alone, so threads cannot c
 import dataclasses
 from typing import NamedTuple
 
-from foldry import sizes
+from foldry import dtypes, sizes
 from foldry.compiler import graph, ir
 from foldry.compiler.accumulation import total_types
 from foldry.compiler.ir import Node
 from foldry.compiler.kernel import Place, Store, stages
 from foldry.compiler.nest import GONE, Loop, Nest, Operand, Window
-from foldry.dtypes import DType
+from foldry.dtypes import INT64, DType
 from foldry.runtime.program import Role
 from foldry.runtime.variant import WORKSPACE, Derived
 from foldry.sizes import Size
@@ -26,9 +26,9 @@ class Split(NamedTuple):
     workspace: Size
 
 
-def split(nest: Nest, loop: int) -> Split:
+def split(nest: Nest, loop: int, stops_early: bool = False) -> Split:
     """Cut the reduced `loop` into CHUNKS chunks of CHUNK steps, both given at launch."""
-    return _Splitter(nest, loop).run()
+    return _Splitter(nest, loop).run(stops_early)
 
 
 class _Splitter:
@@ -39,8 +39,13 @@ class _Splitter:
         self.operands = [x._replace(strides=(*x.strides, 0)) for x in nest.operands]
         self.workspace: Size = 0
 
-    def run(self) -> Split:
+    def run(self, stops_early: bool) -> Split:
         passes = []
+        if stops_early:
+            settled = self._allocate(INT64, per_chunk=False)
+            self.window = self.window._replace(settled=settled)
+            none_yet = ir.const(dtypes.bounds(INT64)[1], INT64)
+            passes.append(self._merging([Store(settled, none_yet, per_element=False)]))
         known: dict[Node, Node] = {}
         all_stages = stages(self.nest.values)
         for folds in all_stages:

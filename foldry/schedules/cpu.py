@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from foldry import sizes
-from foldry.compiler import residency, streaming
+from foldry.compiler import residency, searching, streaming
 from foldry.compiler.accumulation import narrow_positions
 from foldry.compiler.kernel import Kernel
 from foldry.compiler.nest import GONE, Nest, specialise
@@ -40,6 +40,9 @@ class CpuSchedule:
     grain: int = 1  # the least number of elements in such a chunk, for one kept index
     rows: Literal["recomputed", "resident", "merged"] = "recomputed"  # between dependent stages
     prefetch: bool = False  # ask for the next rows: in a strip, or during a row's later stages
+    search: bool = (
+        False  # argmax finds its tile first, and a fold of bools stops once it is settled
+    )
 
     def __post_init__(self) -> None:
         for name, allowed in (("lanes", (1, 2, 4, 8, 16, 32, 64)), ("unroll", (1, 2, 4, 8))):
@@ -115,11 +118,15 @@ def passes(kernel: Kernel, assumed: Facts, schedule: CpuSchedule) -> Passes:
             nest = residency.keep_rows(nest, SCRATCH_BYTES)
         return Passes([(flattened(nest, assumed), schedule)])
 
-    nests, workspace = split(nest, assumed.split)
+    nests, workspace = split(nest, assumed.split, stops_early(nest, schedule))
     across = schedule.vector == "kept" and "kept" not in schedule.flatten
     merge = CpuSchedule("kept", min(schedule.lanes, 4) if across else 1, unroll=1)
     scheduled = [(flattened(n, assumed), schedule) if n.window else (n, merge) for n in nests]
     return Passes(scheduled, workspace, _chunking(nest, assumed, schedule))
+
+
+def stops_early(nest: Nest, schedule: CpuSchedule) -> bool:
+    return schedule.search and searching.may_stop_early(nest.stores)
 
 
 def _chunking(nest: Nest, assumed: Facts, schedule: CpuSchedule) -> Derived:

@@ -26,6 +26,7 @@ from foldry.schedules.profile import Profile, profile
 SPECIALISE_FROM = 2**17
 # Flattened code beyond this many instructions compiles slowly and spills.
 MOST_FLATTENED = 1200
+SEARCH_FROM = 32  # vectors in a row
 TASKS = 64  # what a split aims at
 ENOUGH_TASKS = 16
 ROW_GRAIN = 2**15  # elements in a chunk of a row: a few microseconds
@@ -63,6 +64,9 @@ def _tiled(schedule: CpuSchedule, about: Profile, geometry: Geometry, full: int)
     size = about.instructions * steps(geometry, flattened_loops(geometry, schedule.flatten))
     unroll = 1 if size > 48 else 2 if size > 32 else 4 if size > 10 or about.streams > 1 else 8
     vectors = geometry.loops[vector_loop(geometry, schedule)].extent // full
+    if vectors >= SEARCH_FROM and size <= 24 and _can_search(schedule.vector, about, geometry):
+        lanes = full * about.lane_bytes // about.search_bytes
+        return replace(schedule, lanes=lanes, unroll=8, search=True)
     if about.chained and vectors >= 16:
         # A vector of several registers interleaves their chains: logsumexp is 1.4 times as fast.
         registers = 4 if size <= 128 else 2
@@ -142,7 +146,15 @@ def fit(schedule: CpuSchedule, kernel: Kernel, geometry: Geometry) -> CpuSchedul
         and geometry.count(Role.REDUCED) <= longest_resident_row(kernel)
     ):
         rows = "recomputed"
-    return replace(schedule, lanes=lanes, unroll=unroll, strip=strip, split=split, rows=rows)
+    search = schedule.search and _can_search(vector, about, geometry)
+    return replace(
+        schedule, lanes=lanes, unroll=unroll, strip=strip, split=split, rows=rows, search=search
+    )
+
+
+def _can_search(vector: Loops, about: Profile, geometry: Geometry) -> bool:
+    """Only along a single loop do the indices rise as the elements come."""
+    return about.searches and vector == "reduced" and len(geometry.of(Role.REDUCED)) == 1
 
 
 def _is_small_enough(flattened: list[int], about: Profile, geometry: Geometry) -> bool:

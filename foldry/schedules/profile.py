@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from foldry.compiler import ir, residency, streaming
+from foldry.compiler import ir, residency, searching, streaming
 from foldry.compiler.accumulation import accumulation, total_types
 from foldry.compiler.ir import Node
 from foldry.compiler.kernel import Kernel, is_stage_result, stages
@@ -25,6 +25,8 @@ class Profile:
     state_bytes: int  # of all its stages, for one row
     kept_rows: int  # how many rows of costly values residency would keep
     kept_itemsize: int  # of the widest of those
+    searches: bool  # whether a fold looks for one element
+    search_bytes: int  # `lane_bytes` for a search, which has one index a tile
     size: int  # instructions in the code for one element, with those that run once a row
 
 
@@ -46,18 +48,14 @@ def profile(kernel: Kernel) -> Profile:
     elements = [field for fold in folds for field in accumulation(fold, 1, 1).element]
     hot = ir.walk([*elements, *mapped], is_stage_result)
     hot = [node for node in hot if node.op not in ("const", "param") and not is_stage_result(node)]
-    # Vectors are sized for the widest type up to 4 bytes, or for 8 if every operand is that wide.
-    widths = [
-        4 if node.dtype in HALVES else node.dtype.itemsize for node in hot if node.dtype != BOOL
-    ]
-    loads = [node.dtype.itemsize for node in hot if node.op == "load"]
+    loads = [node for node in hot if node.op == "load"]
     merged = stages(streaming.stream(kernel.values)) if len(passes) > 1 else passes
     states = [dtype for folds in merged for fold in folds for dtype in total_types(fold)]
     kept = residency.worth_keeping(kernel.stores, _varies)
     return Profile(
         instructions=instructions(hot + folds),
         chained=any(node.op in ir.FUNCTIONS for node in hot),
-        lane_bytes=8 if min(loads, default=4) == 8 else min(max(widths, default=1), 4),
+        lane_bytes=_lane_bytes(hot),
         streams=len(loads) + len(mapped),
         stages=len(passes),
         merged_stages=len(merged),
@@ -65,8 +63,18 @@ def profile(kernel: Kernel) -> Profile:
         state_bytes=sum(dtype.itemsize for dtype in states),
         kept_rows=len(kept),
         kept_itemsize=max((node.dtype.itemsize for node in kept), default=1),
+        searches=searching.has_search(kernel.stores),
+        search_bytes=_lane_bytes([node for node in hot if node.op != "position"]),
         size=instructions(ir.walk(kernel.values)),
     )
+
+
+def _lane_bytes(hot: list[Node]) -> int:
+    """The widest type up to 4 bytes, or 8 if every operand is that wide."""
+    if {node.dtype.itemsize for node in hot if node.op == "load"} == {8}:
+        return 8
+    widths = (4 if n.dtype in HALVES else n.dtype.itemsize for n in hot if n.dtype != BOOL)
+    return min(max(widths, default=1), 4)
 
 
 def _varies(node: Node) -> bool:

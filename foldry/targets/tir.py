@@ -124,6 +124,9 @@ class Array:
     def pointer_to(self, index: Int) -> Any:
         return tirx.address_of(tirx.BufferLoad(self.buffer, [integer(index, INT32).tir]))
 
+    def address_of(self, index: Int) -> Value:
+        return self.code.let(tirx.reinterpret("int64", self.pointer_to(index)), INT64)
+
 
 class Code:
     """The body of one function."""
@@ -223,6 +226,9 @@ class Code:
 
     def when(self, condition: Value) -> contextlib.AbstractContextManager[None]:
         return self._block(lambda body: tirx.IfThenElse(condition.tir, body, None))
+
+    def leave_loop(self) -> None:
+        self.run(tirx.break_loop())
 
     def body(self) -> Any:
         return _sequence(self.allocations + self.statements)

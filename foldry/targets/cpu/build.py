@@ -70,7 +70,7 @@ def _function(
     words = {name: array[number] for number, name in enumerate(names)}
     if schedule.rows == "resident":
         scratch = code.allocate(UINT8, lanes=64, count=schedules.SCRATCH_BYTES // 64)
-        words[SCRATCH] = code.let(tirx.reinterpret("int64", scratch.pointer_to(0)), INT64)
+        words[SCRATCH] = scratch.address_of(0)
     emitter = LoopEmitter(nest, code, words, cpu, schedule)
     emitter.run(begin, end)
     definitions.update(emitter.instructions.definitions)

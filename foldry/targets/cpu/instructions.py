@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from foldry import dtypes
 from foldry.compiler.ir import Node
-from foldry.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
+from foldry.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
 from foldry.schedules.machines import Cpu
 from foldry.targets.emitter import CONVERTIBLE
 from foldry.targets.tir import Code, Value, integer, tirx, type_name
@@ -76,6 +76,15 @@ class Instructions:
         self.code.run(
             tirx.call_llvm_intrin("void", "llvm.prefetch", pointer, read, keep_in_every_level, data)
         )
+
+    def peek(self, address: Value) -> Value:
+        """Read a word that other threads may be writing."""
+        body = "%p = inttoptr i64 %a0 to ptr\n%r = load atomic i64, ptr %p monotonic, align 8"
+        return self._inline("peek", body, [address], INT64)
+
+    def post(self, address: Value, word: Value) -> None:
+        body = "%p = inttoptr i64 %a0 to ptr\n%r = atomicrmw min ptr %p, i64 %a1 monotonic"
+        self._inline("post", body, [address, word], INT64)
 
     def _product(self, a: Value, b: Value) -> Value:
         # Unfenced, LLVM fuses a product into some of the sums that use it and not into others:

@@ -7,21 +7,24 @@ A ragged last vector steps back to overlap the one before it, so nothing is read
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from foldry import dtypes, sizes
-from foldry.compiler import ir
+from foldry.compiler import ir, searching
 from foldry.compiler.ir import Node
 from foldry.compiler.kernel import is_stage_result, stages
 from foldry.compiler.nest import Nest
 from foldry.dtypes import BOOL, INT64, UINT64, DType
 from foldry.runtime.program import Role
-from foldry.schedules.cpu import CpuSchedule, lane_loop, task_loops
+from foldry.schedules.cpu import CpuSchedule, lane_loop, stops_early, task_loops
 from foldry.schedules.machines import Cpu
 from foldry.targets.accumulator import Accumulator, absorb, blocks
 from foldry.targets.cpu.lanes import LaneEmitter
 from foldry.targets.tir import Code, Int, Value, integer, ramp
 
 _LINE = 64  # bytes in a cache line
+_TILES_PER_LOOK = 8
+_Slots: TypeAlias = Callable[[], contextlib.AbstractContextManager[Int]]  # a loop over the states
 _FRESH = ir.variable("fresh", BOOL)  # the lanes of a vector that no earlier vector has covered
 
 
@@ -127,22 +130,36 @@ class LoopEmitter(LaneEmitter):
 
     def fold(self, folds: Sequence[Node]) -> None:
         across = self.nest.of(folds[0].attr[1])[-1] == self.lane
-        for accumulator in self._accumulate(folds, self._just_one, slots=1):
-            state = accumulator.result()
-            while across and (half := state[0].lanes // 2):
-                low, high = (
-                    [self.code.shuffle([field], range(start, start + half)) for field in state]
-                    for start in (0, half)
-                )
-                state = self.combine(accumulator.reducer, low, high)
-            self.finish(accumulator.fold, state)
+        first = list(map(searching.rough, folds)) if across and self.schedule.search else folds
+        for fold, accumulator in zip(
+            folds, self._accumulate(first, self._just_one, 1), strict=True
+        ):
+            state = self._merged_lanes(accumulator) if across else accumulator.result()
+            self.finish(fold, state if accumulator.fold is fold else self._found(fold, state[-1]))
 
-    def _accumulate(
-        self,
-        folds: Sequence[Node],
-        each: Callable[[], contextlib.AbstractContextManager[Int]],
-        slots: int,
-    ) -> list[Accumulator]:
+    def _merged_lanes(self, accumulator: Accumulator) -> list[Value]:
+        state = accumulator.result()
+        while half := state[0].lanes // 2:
+            low, high = (
+                [self.code.shuffle([field], range(start, start + half)) for field in state]
+                for start in (0, half)
+            )
+            state = self.combine(accumulator.reducer, low, high)
+        return state
+
+    def _found(self, fold: Node, rough_index: Value) -> list[Value]:
+        """The state of the one tile that starts at that index."""
+        with self.scope({self.lane: 0}):
+            origin = self.code.shuffle([self.position(fold.args[-1])], [0])
+        stop = self.bounds(self.lane)[1]
+        start = self.code.smaller((rough_index - origin).cast(INT64), stop)
+        end = self.code.smaller(start + self.lanes * self.schedule.unroll, stop)
+        accumulator = self._accumulator(fold, self.lane, slots=1)
+        accumulator.reset()
+        self._one_by_one([accumulator], self.lane, start, end, self._just_one)
+        return self._merged_lanes(accumulator)
+
+    def _accumulate(self, folds: Sequence[Node], each: _Slots, slots: int) -> list[Accumulator]:
         *outer, inner = self.nest.of(folds[0].attr[1])
         step = self.lanes if inner == self.lane else 1
         accumulators = [self._accumulator(fold, inner, slots) for fold in folds]
@@ -154,7 +171,7 @@ class LoopEmitter(LaneEmitter):
         tile = step * self.schedule.unroll
         with (
             self._loops(outer, elements if slots == 1 else []),
-            blocks(self, accumulators, *self.bounds(inner), tile) as (start, stop),
+            self._blocks(accumulators, inner, tile) as (start, stop),
         ):
             whole = self._end_of_tiles(start, stop, tile)
             with self.code.loop(start, whole, tile) as at, self.scope({inner: at}), each() as slot:
@@ -165,18 +182,57 @@ class LoopEmitter(LaneEmitter):
                 ]
                 absorb(accumulators, tiles, slot)
             if tile > 1:
-                with self.code.loop(whole, stop, step) as at:
-                    first = self.code.smaller(at, stop - step)
-                    with self.scope({inner: first}), each() as slot:
-                        states = [one.element for one in accumulators]
-                        if step > 1:
-                            self.known[_FRESH] = self._lanes_from(at - first)
-                            states = [one.reducer.mask(_FRESH, one.element) for one in accumulators]
-                        absorb(accumulators, [[state] for state in states], slot)
+                self._one_by_one(accumulators, inner, whole, stop, each)
             with each() as slot:
                 for accumulator in accumulators:
                     accumulator.flush(slot)
         return accumulators
+
+    def _one_by_one(
+        self, accumulators: Sequence[Accumulator], loop: int, start: Int, stop: Int, each: _Slots
+    ) -> None:
+        """Fold a few steps, or vectors, of which the last may be ragged."""
+        step = self.lanes if loop == self.lane else 1
+        with self.code.loop(start, stop, step) as at:
+            first = self.code.smaller(at, stop - step)
+            with self.scope({loop: first}), each() as slot:
+                if step > 1:
+                    self.known[_FRESH] = self._lanes_from(at - first)
+                states = [
+                    one.element
+                    if step == 1 or one.reducer.idempotent
+                    else one.reducer.mask(_FRESH, one.element)
+                    for one in accumulators
+                ]
+                absorb(accumulators, [[state] for state in states], slot)
+
+    @contextlib.contextmanager
+    def _blocks(
+        self, accumulators: Sequence[Accumulator], loop: int, tile: int
+    ) -> Iterator[tuple[Int, Int]]:
+        """The spans between flushes; or between looks at whether the fold can stop."""
+        start, stop = self.bounds(loop)
+        if loop != self.lane or not stops_early(self.nest, self.schedule):
+            with blocks(self, accumulators, start, stop, tile) as span:
+                yield span
+            return
+        (accumulator,), window = accumulators, self.nest.window
+        with self.code.loop(start, stop, _TILES_PER_LOOK * tile) as first:
+            if window and window.settled:
+                chunk = integer(self.counters[window.chunks])
+                word = self.arrays[window.settled.operand].address_of(self.index(window.settled))
+                with self.code.when(self.instructions.peek(word) < chunk):
+                    self.code.leave_loop()
+            yield first, self.code.smaller(first + _TILES_PER_LOOK * tile, stop)
+            best, *_ = accumulator.result()
+            name = ir.variable("best", best.dtype)
+            test = searching.is_settled(accumulator.fold, name)
+            assert test is not None
+            (settled,) = self.apply([test], {name: best})
+            with self.code.when(self.any_lane(settled)):
+                if window and window.settled:
+                    self.instructions.post(word, chunk)
+                self.code.leave_loop()
 
     def _accumulator(self, fold: Node, inner: int, slots: int) -> Accumulator:
         varies = slots > 1 or inner == self.lane or self.lane in self.nest.free(fold)
