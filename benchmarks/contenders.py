@@ -31,17 +31,18 @@ def torch_calls(workload: Workload, arrays: Sequence[Any], compiled: bool = Fals
     from torch.nn import functional
 
     def numpy_style(op: Callable[..., Any], **fixed: Any) -> Callable[..., Any]:
-        return lambda x, axis, keepdims=False: op(x, axis, keepdim=keepdims, **fixed)
+        return lambda x, axis=None, keepdims=False: op(x, axis, keepdim=keepdims, **fixed)
 
     xp = types.ModuleType("torch_as_numpy")
-    xp.exp, xp.log, xp.sqrt = torch.exp, torch.log, torch.sqrt
-    for name in ("sum", "prod", "all", "argmax", "argmin", "nanmean"):
+    for name in ("abs", "exp", "log", "sqrt", "tanh", "where"):
+        setattr(xp, name, getattr(torch, name))
+    for name in ("sum", "mean", "prod", "all", "any", "argmax", "argmin", "nanmean", "nansum"):
         setattr(xp, name, numpy_style(getattr(torch, name)))
-    xp.mean = lambda x, axis=None, keepdims=False: torch.mean(x, axis, keepdims)
     xp.max, xp.min = numpy_style(torch.amax), numpy_style(torch.amin)
     xp.var, xp.std = (numpy_style(op, correction=0) for op in (torch.var, torch.std))
     operators = {
         "softmax": lambda x: x.softmax(-1),
+        "log_softmax": lambda x: x.log_softmax(-1),
         "logsumexp": lambda x: x.logsumexp(-1),
         "layer_norm": lambda x, scale, shift: functional.layer_norm(x, scale.shape, scale, shift),
         "rms_norm": lambda x, scale: functional.rms_norm(x, scale.shape, scale, 1e-6),
@@ -76,14 +77,15 @@ def onnxruntime_calls(workload: Workload, arrays: Sequence[Any]) -> Calls:
     feeds = {f"x{number}": x for number, x in enumerate(arrays)}
     others = {
         "softmax": "Softmax",
+        "log_softmax": "LogSoftmax",
         "layer_norm": "LayerNormalization",
         "rms_norm": "RMSNormalization",
     }
     if name in reductions and arrays[0].dtype.kind == "f":
         body = f"axes = Constant<value_ints = [{axes}]>()\n"
         body += f"y = Reduce{reductions[name]}<keepdims = 0>(x0, axes)"
-    elif name == "argmax":
-        body = f"y = ArgMax<axis = {axis}, keepdims = 0>(x0)"
+    elif name in ("argmax", "argmin"):
+        body = f"y = Arg{name[3:].title()}<axis = {axis or 0}, keepdims = 0>(x0)"
     elif name in others:
         body = f"y = {others[name]}({', '.join(feeds)})"
     else:

@@ -15,6 +15,7 @@ import numpy as np
 from contenders import ON_GPU
 from race import (
     Seconds,
+    bytes_moved,
     chosen,
     in_fresh_processes,
     median_seconds,
@@ -60,8 +61,7 @@ def time_contender(name: str, pattern: str, timed: bool = True) -> tuple[Seconds
         results, *_ = (call() for call in calls)
         if name == "foldry" and timed:
             verify(workload, arrays, results)
-            outputs = results if isinstance(results, tuple) else (results,)
-            traffic[workload.name] = sum(x.nbytes for x in (*arrays, *outputs))
+            traffic[workload.name] = bytes_moved(arrays, results)
         if timed:
             wait = _jax_waiter() if name == "xla" else cupy.cuda.runtime.deviceSynchronize
             seconds[workload.name] = min(median_seconds(call, wait, 0.02) for call in calls)

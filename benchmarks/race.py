@@ -14,14 +14,18 @@ from typing import Any
 
 import numpy as np
 from contenders import ON_CPU
+from other_workloads import OTHERS
 from tabulate import tabulate
 from workloads import WORKLOADS, Workload
 
 Seconds = dict[str, float]  # by workload
+LIMIT = "limit"  # not a contender: the time to read the bytes of the inputs and results
+LISTS = {"main": WORKLOADS, "other": OTHERS}
 
 
 def chosen(pattern: str) -> list[Workload]:
-    return [workload for workload in WORKLOADS if re.search(pattern, workload.name)]
+    """A list by its name, or else the workloads whose names match."""
+    return LISTS.get(pattern) or [w for w in WORKLOADS + OTHERS if re.search(pattern, w.name)]
 
 
 def median_seconds(
@@ -58,16 +62,28 @@ def verify(workload: Workload, arrays: Sequence[Any], results: Any) -> None:
             raise AssertionError(f"foldry is wrong on {workload.name}")
 
 
+def bytes_moved(arrays: Sequence[Any], results: Any) -> int:
+    return sum(x.nbytes for x in (*arrays, *(results if isinstance(results, tuple) else [results])))
+
+
 def time_contender(name: str, pattern: str) -> Seconds:
     seconds = {}
     for workload in chosen(pattern):
         arrays = workload.make(np.random.default_rng(0))
-        calls = ON_CPU[name](workload, arrays)
-        if name == "foldry":
-            verify(workload, arrays, calls[0]())
-        if calls:
+        if name == LIMIT:
+            seconds[workload.name] = reading_seconds(bytes_moved(arrays, workload.fn(np, *arrays)))
+        elif calls := ON_CPU[name](workload, arrays):
+            if name == "foldry":
+                verify(workload, arrays, calls[0]())
             seconds[workload.name] = min(median_seconds(call, lambda: None, 2e-4) for call in calls)
     return seconds
+
+
+def reading_seconds(nbytes: int) -> float:
+    """The least that all the cores take to read so much, from wherever it fits."""
+    from foldry.targets.cpu.timing import bandwidth
+
+    return nbytes / bandwidth(nbytes)
 
 
 def in_fresh_processes(
@@ -106,7 +122,9 @@ def summarise(leads: Seconds) -> None:
 
 def parser(description: str, contenders: Sequence[str]) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
-    options.add_argument("--only", default="", help="a regular expression for workload names")
+    options.add_argument(
+        "--only", default="main", help="main, other, or a pattern of workload names"
+    )
     options.add_argument("--peers", nargs="*", choices=contenders[1:], default=contenders[1:])
     return options
 
@@ -114,8 +132,9 @@ def parser(description: str, contenders: Sequence[str]) -> argparse.ArgumentPars
 def main() -> None:
     options = parser(__doc__, list(ON_CPU))
     options.add_argument("--rounds", type=int, default=2, help="the best round counts")
+    options.add_argument("--chart", help="a file to draw the leads in, such as leads.svg")
     args = options.parse_args()
-    names = ["foldry", *args.peers] * args.rounds
+    names = ["foldry", LIMIT, *args.peers] * args.rounds
     times: dict[str, Seconds] = {name: {} for name in names}
     for name, seconds in zip(
         names,
@@ -123,7 +142,14 @@ def main() -> None:
         strict=True,
     ):
         times[name] = {key: min(t, times[name].get(key, t)) for key, t in seconds.items()}
-    summarise(report(times))
+    limits = times.pop(LIMIT)
+    shares = {name: f"{limit / times['foldry'][name]:.0%}" for name, limit in limits.items()}
+    leads = report(times, {"of limit": shares})
+    summarise(leads)
+    if args.chart:
+        from chart import draw
+
+        draw(leads, args.chart)
 
 
 if __name__ == "__main__":

@@ -81,7 +81,7 @@ def density(xp: Any, queries: Any, samples: Any) -> Any:
     return xp.sum(xp.exp(-_distances(xp, queries, samples)), axis=1)
 
 
-def _plain(name: str, axis: Any, shape: Shape, dtype: str = "float32", **more: Any) -> Workload:
+def plain(name: str, axis: Any, shape: Shape, dtype: str = "float32", **more: Any) -> Workload:
     op = name.partition("_")[0]
     return Workload(
         name,
@@ -93,43 +93,43 @@ def _plain(name: str, axis: Any, shape: Shape, dtype: str = "float32", **more: A
     )
 
 
-def _builtin(name: str, fn: Callable[..., Any], *shapes: Shape) -> Workload:
-    return Workload(name, fn, shapes, operator=fn.__name__)
+def builtin(name: str, fn: Callable[..., Any], *shapes: Shape, dtype: str = "float32") -> Workload:
+    return Workload(name, fn, shapes, dtype, operator=fn.__name__)
 
 
 WORKLOADS = [
-    _plain("sum_all_256MB", None, (2**26,)),
-    _plain("sum_all_1MB", None, (2**18,)),
-    _plain("sum_rows", 1, (2048, 1024)),
-    _plain("sum_cols", 0, (2048, 1024)),
-    _plain("sum_rows_of_3", 1, (10**6, 3)),
-    _plain("sum_cols_of_3", 0, (10**6, 3)),
-    _plain("sum_middle_f64", 1, (256, 500, 17), "float64"),
-    _plain("mean_nchw", (0, 2, 3), (32, 64, 28, 28)),
-    _plain("sum_nhwc_u8", (0, 1, 2), (32, 224, 224, 3), "uint8"),
-    _plain("sum_rows_f16", 1, (4096, 1024), "float16"),
-    _plain("sum_rows_i32", 1, (2048, 1024), "int32"),
-    _plain("max_rows", 1, (2048, 1024)),
-    _plain("min_cols", 0, (2048, 1024)),
-    _plain("argmax_rows", 1, (64, 50257)),
-    _plain("argmax_cols", 0, (2048, 1024)),
-    _plain("prod_rows", 1, (32768, 64), prepare=lambda xp, x: (1 + x / 1000,)),
-    _plain("all_rows", 1, (65536, 100), prepare=lambda xp, x: (x < 100,)),
-    _plain("var_rows", 1, (2048, 1024)),
-    _plain("std_cols_f64", 0, (10**5, 30), "float64"),
-    _plain("var_cols_200MB", 0, (12500, 4000)),
-    _plain(
+    plain("sum_all_256MB", None, (2**26,)),
+    plain("sum_all_1MB", None, (2**18,)),
+    plain("sum_rows", 1, (2048, 1024)),
+    plain("sum_cols", 0, (2048, 1024)),
+    plain("sum_rows_of_3", 1, (10**6, 3)),
+    plain("sum_cols_of_3", 0, (10**6, 3)),
+    plain("sum_middle_f64", 1, (256, 500, 17), "float64"),
+    plain("mean_nchw", (0, 2, 3), (32, 64, 28, 28)),
+    plain("sum_nhwc_u8", (0, 1, 2), (32, 224, 224, 3), "uint8"),
+    plain("sum_rows_f16", 1, (4096, 1024), "float16"),
+    plain("sum_rows_i32", 1, (2048, 1024), "int32"),
+    plain("max_rows", 1, (2048, 1024)),
+    plain("min_cols", 0, (2048, 1024)),
+    plain("argmax_rows", 1, (64, 50257)),
+    plain("argmax_cols", 0, (2048, 1024)),
+    plain("prod_rows", 1, (32768, 64), prepare=lambda xp, x: (1 + x / 1000,)),
+    plain("all_rows", 1, (65536, 100), prepare=lambda xp, x: (x < 100,)),
+    plain("var_rows", 1, (2048, 1024)),
+    plain("std_cols_f64", 0, (10**5, 30), "float64"),
+    plain("var_cols_200MB", 0, (12500, 4000)),
+    plain(
         "mean_cropped_view", (1, 2), (64, 256, 256), prepare=lambda xp, x: (x[:, 16:-16, 16:-16],)
     ),
-    _plain(
+    plain(
         "nanmean_time", 0, (365, 90, 180), prepare=lambda xp, x: (xp.where(x > 1.28, xp.nan, x),)
     ),
-    _builtin("softmax_rows", softmax, (2048, 1024)),
-    _builtin("softmax_rows_128MB", softmax, (1024, 32768)),
-    _builtin("softmax_rows_of_10", softmax, (200_000, 10)),
-    _builtin("logsumexp_vocab", logsumexp, (64, 50257)),
-    _builtin("layer_norm", layer_norm, (2048, 768), (768,), (768,)),
-    _builtin("rms_norm", rms_norm, (512, 4096), (4096,)),
+    builtin("softmax_rows", softmax, (2048, 1024)),
+    builtin("softmax_rows_128MB", softmax, (1024, 32768)),
+    builtin("softmax_rows_of_10", softmax, (200_000, 10)),
+    builtin("logsumexp_vocab", logsumexp, (64, 50257)),
+    builtin("layer_norm", layer_norm, (2048, 768), (768,), (768,)),
+    builtin("rms_norm", rms_norm, (512, 4096), (4096,)),
     Workload("squared_error", squared_error, ((2**21,), (2**21,)), grows=2),
     Workload("describe_cols", summary, ((200_000, 20),)),
     Workload("cosine_rows", cosine, ((4096, 384), (4096, 384)), grows=2),
@@ -142,8 +142,8 @@ WORKLOADS = [
     ),
     Workload("nearest_centre", nearest, ((20_000, 16), (64, 16))),
     Workload("gaussian_density", density, ((2000, 3), (2000, 3))),
-    _plain("sum_100", None, (100,)),
-    _plain("mean_rows_32x64", 1, (32, 64)),
-    _builtin("softmax_8x128", softmax, (8, 128)),
-    _builtin("layer_norm_1x768", layer_norm, (1, 768), (768,), (768,)),
+    plain("sum_100", None, (100,)),
+    plain("mean_rows_32x64", 1, (32, 64)),
+    builtin("softmax_8x128", softmax, (8, 128)),
+    builtin("layer_norm_1x768", layer_norm, (1, 768), (768,), (768,)),
 ]
