@@ -29,7 +29,7 @@ from workloads import Workload
 INPUT_BYTES = 2**30
 TINY_ELEMENTS = 4096
 # These do far more arithmetic than reading, and eager peers must hold every pair in memory.
-PAIRWISE = {"nearest_centre": 32, "gaussian_density": 32}
+PAIRWISE = {"nearest_centre": 32, "gaussian_density": 32, "chamfer": 32}
 
 
 def is_tiny(workload: Workload) -> bool:
@@ -40,7 +40,7 @@ def make(workload: Workload) -> tuple[Any, ...]:
     import cupy
 
     nbytes = sum(map(math.prod, workload.shapes)) * np.dtype(workload.dtype).itemsize
-    nbytes //= 4 if workload.name == "all_rows" else 1  # made of floats, read as bools
+    nbytes //= 4 if workload.name in ("all_rows", "any_cols") else 1  # made of floats, read as bools
     scale = 1 if is_tiny(workload) else PAIRWISE.get(workload.name, round(INPUT_BYTES / nbytes))
     shapes = [
         (shape[0] * (scale if number < workload.grows else 1), *shape[1:])

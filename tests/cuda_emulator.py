@@ -12,13 +12,15 @@ import numpy as np
 from foldry import pipeline
 from foldry.runtime import arrays
 from foldry.runtime.cuda import Launcher
+from foldry.runtime.cuda_launch import Driver
 from foldry.runtime.plan import make_plan
 from foldry.targets.cuda import build
 from foldry.targets.cuda.scalars import PRELUDE
 from foldry.targets.cuda.target import CudaTarget
 
 HEADER = Path(__file__).parent / "cuda" / "emulator.h"
-FAULTS = [None, "misaligned access", "access out of bounds", "divergent barrier"]
+FAULTS = [None, "misaligned access", "access out of bounds", "divergent barrier", "bad launch"]
+CALLERS_CONTEXT, DEVICE_CONTEXT = 11, 12
 
 
 class EmulatorFault(Exception):
@@ -49,8 +51,10 @@ class Job:
         for x in self.inputs:
             if type(x) is arrays.DeviceArray:
                 machine.register(x.owner)
-        launcher = Launcher(self.module.program, self.plan, len(self.inputs), machine, machine)
-        return launcher(*self.inputs)
+        launcher = Launcher(self.module.program, self.plan, self.inputs, machine, machine)
+        results = launcher(*self.inputs)
+        assert machine.contexts == [CALLERS_CONTEXT]
+        return results
 
 
 def _as_device_array(x):
@@ -82,11 +86,27 @@ def compile_for_host(sources, folder):
     return ctypes.CDLL(str(library))
 
 
+def _put(place, value):
+    place[0] = value
+    return 0
+
+
 class _Machine:
     """Both the driver and the array library."""
 
     def __init__(self, library, backwards):
         self.library, self.backwards, self.ranges = library, backwards, []
+        self.contexts, self.functions = [CALLERS_CONTEXT], []
+        word, pointer = ctypes.c_int64, ctypes.POINTER(ctypes.c_int64)
+        launch = ctypes.CFUNCTYPE(ctypes.c_int, *[word] * 9, ctypes.POINTER(word), word)
+        self.callbacks = [
+            ctypes.CFUNCTYPE(ctypes.c_int, pointer)(lambda to: _put(to, self.contexts[-1])),
+            ctypes.CFUNCTYPE(ctypes.c_int, word)(lambda new: self.contexts.append(new) or 0),
+            ctypes.CFUNCTYPE(ctypes.c_int, pointer)(lambda to: _put(to, self.contexts.pop())),
+            launch(self.launch),
+        ]
+        addresses = (ctypes.cast(each, ctypes.c_void_p).value for each in self.callbacks)
+        self.for_native_code = Driver(*addresses, DEVICE_CONTEXT)
 
     def register(self, x):
         if x.size:
@@ -107,22 +127,29 @@ class _Machine:
         return x.ctypes.data
 
     def stream(self):
-        return 0
+        return 7
 
     def upload(self, address, source, nbytes, stream):
         ctypes.memmove(address, source, nbytes)
 
     def function(self, code, symbol):
-        return getattr(self.library, f"enter_{symbol}")
+        arity = re.search(rf"{symbol}\((.*)\);", code.decode())[1].count("int64_t")
+        self.functions.append((getattr(self.library, f"enter_{symbol}"), arity))
+        return len(self.functions) - 1
 
-    def launch(self, function, blocks, threads, stream, pointers):
-        assert blocks > 0 and threads in (32, 64, 128, 256, 512, 1024)
-        words = (ctypes.c_int64 * len(pointers))(
-            *(ctypes.c_int64.from_address(p).value for p in pointers)
+    def launch(self, number, blocks, y, z, threads, ty, tz, shared, stream, pointers, extra):
+        shaped = (y, z, ty, tz, shared, stream, extra) == (1, 1, 1, 1, 0, self.stream(), 0)
+        sized = blocks > 0 and threads in (32, 64, 128, 256, 512, 1024)
+        if not (shaped and sized and self.contexts[-1] == DEVICE_CONTEXT):
+            return FAULTS.index("bad launch")
+        function, arity = self.functions[number]
+        words = (ctypes.c_int64 * arity)(
+            *(ctypes.c_int64.from_address(p).value for p in pointers[:arity])
         )
         ranges = (ctypes.c_uint64 * (len(self.ranges) + 2))(*self.ranges)
-        fault = self.library.launch(
+        return self.library.launch(
             function, words, ctypes.c_long(blocks), threads, self.backwards, ranges
         )
-        if fault:
-            raise EmulatorFault(FAULTS[fault])
+
+    def launch_error(self, status):
+        return EmulatorFault(FAULTS[status])

@@ -50,6 +50,10 @@ def is_tensor(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def _is_cupy(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
 def is_lazy(x: Any) -> bool:
     """Whether it is a Dask array, or wraps one as xarray does."""
     return bool(sys.modules.get("dask.array") and sys.modules["dask"].is_dask_collection(x))
@@ -74,15 +78,17 @@ def spec_of(x: Any) -> Spec:
 def adopt(x: Any) -> Any:
     """A number, a plain ndarray or a DeviceArray. Copies only what strides cannot describe."""
     if type(x) is np.ndarray:
-        if x.dtype.isnative and (x.flags.aligned or _has_whole_strides(x)):
+        if x.dtype.isnative and (x.flags.aligned or _has_whole_strides(layout_of(x))):
             return x
         return x.astype(x.dtype.newbyteorder("="))
     if is_number(x):
         return x
     if is_tensor(x):
         return _adopt_tensor(x)
-    if hasattr(x, "__cuda_array_interface__"):
+    if _is_cupy(x):
         return _adopt_cupy(x)
+    if hasattr(x, "__cuda_array_interface__"):
+        raise unsupported(f"a {type(x).__name__} on the GPU", "pass a CuPy array or a torch tensor")
     if isinstance(x, np.ma.MaskedArray):
         raise unsupported("masked arrays", "pass `x.data` with `where=~x.mask`, or `x.filled(...)`")
     if is_lazy(x):
@@ -99,7 +105,7 @@ def adopt(x: Any) -> Any:
 
 def adopter(x: Any) -> Callable[[Any], Any]:
     """`adopt`, or a quicker way to the same for things of this one's type."""
-    return _adopt_tensor if is_tensor(x) else adopt
+    return _adopt_tensor if is_tensor(x) else _adopt_cupy if _is_cupy(x) else adopt
 
 
 def signature(x: Any) -> tuple[Any, ...]:
@@ -127,7 +133,7 @@ def as_tensor(x: Any) -> Any:
     return torch.from_numpy(array)
 
 
-def _has_whole_strides(x: Any) -> bool:
+def _has_whole_strides(x: Layout) -> bool:
     unit = dtypes.component(x.dtype).itemsize or 1
     return all(
         stride % unit == 0 for size, stride in zip(x.shape, x.strides, strict=True) if size > 1
@@ -168,13 +174,9 @@ def _adopt_tensor(x: Any) -> Any:
 
 
 def _adopt_cupy(x: Any) -> DeviceArray:
-    if "cupy" not in sys.modules or not isinstance(x, sys.modules["cupy"].ndarray):
-        raise unsupported(f"a {type(x).__name__} on the GPU", "pass a CuPy array or a torch tensor")
-    unit = dtypes.component(x.dtype).itemsize
-    if x.data.ptr % unit or not _has_whole_strides(x):
-        raise unsupported("GPU arrays whose elements are not aligned to their size")
-    layout = _device_layout(x.shape, x.strides, x.dtype, x.data.ptr % DEVICE_ALIGNMENT)
-    return DeviceArray(x.data.ptr, layout, x.device.id, x)
+    memory = x.data
+    layout = _device_layout(x.shape, x.strides, x.dtype, memory.ptr % DEVICE_ALIGNMENT)
+    return DeviceArray(memory.ptr, layout, memory.device_id, x)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -188,7 +190,10 @@ def _device_layout(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, offset: int
 ) -> Layout:
     """Cached, because native code knows a layout by its identity."""
-    return Layout(shape, strides, dtype, math.gcd(offset, DEVICE_ALIGNMENT))
+    layout = Layout(shape, strides, dtype, math.gcd(offset, DEVICE_ALIGNMENT))
+    if offset % dtypes.component(dtype).itemsize or not _has_whole_strides(layout):
+        raise unsupported("GPU arrays whose elements are not aligned to their size")
+    return layout
 
 
 def is_writable_in_place(x: Any, adopted: Any) -> bool:

@@ -1,9 +1,7 @@
 """Runs a plan on a GPU: on the caller's stream, in the caller's memory, and without waiting."""
 
-import ctypes
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from foldry import trees
-from foldry.dtypes import UINT8
-from foldry.runtime import arrays, cuda_driver, debug
+from foldry.dtypes import INT64, UINT8
+from foldry.runtime import arrays, cuda_driver, cuda_launch, debug, native
 from foldry.runtime.arrays import DEVICE_ALIGNMENT, DeviceArray
 from foldry.runtime.cuda_arrays import Library, library_of
+from foldry.runtime.native import Word
 from foldry.runtime.plan import Launch, Layout, Plan
 from foldry.runtime.program import Program
 
@@ -48,7 +47,7 @@ class Gpu:
             raise RuntimeError(
                 f"this module is for {self.name}, but the {driver.name} is {driver.arch}"
             )
-        return Launcher(program, plan, len(examples), driver, library_of(first))
+        return Launcher(program, plan, examples, driver, library_of(first))
 
 
 def device_named(name: str) -> Gpu:
@@ -82,71 +81,78 @@ def _common_place(program: Program, examples: Sequence[Any]) -> DeviceArray:
     return first
 
 
-class _Pass:
-    """A function with its arguments laid out; a call patches in the addresses and the numbers."""
-
-    def __init__(self, driver: cuda_driver.Device, launch: Launch, number: int) -> None:
-        described = launch.binary.passes[number]
-        self.function = driver.function(launch.binary.code, described.symbol)
-        self.blocks, self.threads = launch.tasks[number], launch.weights[number]
-        if self.blocks > MOST_BLOCKS:
-            raise ValueError(
-                f"a kernel can have {MOST_BLOCKS:,} blocks, and this needs {self.blocks:,}"
-            )
-        words = [launch.words[name] for name in described.words]
-        self.values = (ctypes.c_int64 * len(words))(*(word.value for word in words))
-        start = ctypes.addressof(self.values)
-        self.pointers = (ctypes.c_void_p * len(words))(*range(start, start + 8 * len(words), 8))
-        self.patches = [(n, *word) for n, word in enumerate(words) if word.argument >= 0]
+def _queuer(
+    driver: cuda_driver.Device, launches: Sequence[Launch], words: int
+) -> Callable[..., Any]:
+    """A function from a call's `words` and then its stream to the status of each pass."""
+    jobs: list[native.Job] = []
+    for launch in launches:
+        for each, blocks, threads in zip(
+            launch.binary.passes, launch.tasks, launch.weights, strict=True
+        ):
+            if blocks > MOST_BLOCKS:
+                raise ValueError(
+                    f"a kernel can have {MOST_BLOCKS:,} blocks, and this needs {blocks:,}"
+                )
+            function = driver.function(launch.binary.code, each.symbol)
+            fields = [
+                *map(Word, (*driver.for_native_code, function, blocks, threads)),
+                Word(0, words),
+                Word(8 * len(jobs), words + 1),
+                Word(len(each.words)),
+                *(launch.words[name] for name in each.words),
+            ]
+            jobs.append(native.Job(native.address_of(cuda_launch.QUEUE), 1, 1, 1, fields))
+    statuses = native.allocator((len(jobs),), (8,), INT64)
+    # Without the GIL, since the driver waits when its queue is full.
+    return native.runner(jobs, True, [statuses], native.only_result())
 
 
 class Launcher:
     def __init__(
-        self, program: Program, plan: Plan, given: int, driver: cuda_driver.Device, library: Library
+        self,
+        program: Program,
+        plan: Plan,
+        examples: Sequence[Any],
+        driver: cuda_driver.Device,
+        library: Library,
     ) -> None:
         self.program, self.driver, self.library = program, driver, library
-        given_outputs = given - len(program.interface.inputs)
+        given_outputs = len(examples) - len(program.interface.inputs)
         self.allocators = [library.allocator(layout) for layout in plan.allocations[given_outputs:]]
-        self.launches = [
-            (launch, [_Pass(driver, launch, n) for n in range(len(launch.tasks))])
-            for launch in plan.launches
-        ]
-        self.timed = debug.enabled()
-        self.lock = threading.Lock()  # the driver reads the patched arguments without the GIL
+        self.from_host = [n for n, x in enumerate(examples) if type(x) is np.ndarray]
+        words = len(examples) + len(self.allocators)
+        self.queue = _queuer(driver, plan.launches, words)
+        timed = plan.launches if debug.enabled() else []
+        self.timed = [(launch, _queuer(driver, [launch], words)) for launch in timed]
 
     def __call__(self, *given: Any) -> Any:
-        stream, program = self.library.stream(), self.program
-        uploads: list[Any] = []
+        library, program = self.library, self.program
+        stream = library.stream()
         allocated = [allocate() for allocate in self.allocators]
-        words = [
-            x.address if type(x) is DeviceArray else self._word(x, stream, uploads) for x in given
-        ]
-        words += map(self.library.address, allocated)
-        with self.lock:
-            for launch, passes in self.launches:
-                if self.timed:
-                    seconds = self.driver.seconds(
-                        functools.partial(self._run, passes, words, stream), stream
-                    )
-                    debug.report(program, launch, seconds)
-                else:
-                    self._run(passes, words, stream)
+        words = [x.address if type(x) is DeviceArray else x for x in given]
+        uploads: list[Any] = []  # alive until the kernels are queued
+        for number in self.from_host:
+            words[number] = self._upload(given[number], stream, uploads)
+        words += [*map(library.address, allocated), stream]
+        for launch, queue in self.timed:
+            work = functools.partial(self._run, queue, words)
+            debug.report(program, launch, self.driver.seconds(work, stream))
+        if not self.timed:
+            self._run(self.queue, words)
         count = len(program.outputs)
-        for flag, failure in zip(allocated[count:], program.flags, strict=False):
-            if flag:  # waits for the GPU, as only graphs that index with integer arrays need to
+        for number, failure in enumerate(program.flags, count):
+            if allocated[number]:  # waits for the GPU, as only indexing by integer arrays must
                 raise failure.exception()
         return allocated[0] if count == 1 and allocated else allocated[:count]
 
-    def _run(self, passes: list[_Pass], words: list[int], stream: int) -> None:
-        for each in passes:
-            for number, offset, argument in each.patches:
-                each.values[number] = offset + words[argument]
-            self.driver.launch(each.function, each.blocks, each.threads, stream, each.pointers)
+    def _run(self, queue: Callable[..., Any], words: list[Any]) -> None:
+        for status in queue(*words).tolist():
+            if status:
+                raise self.driver.launch_error(status)
 
-    def _word(self, x: Any, stream: int, uploads: list[Any]) -> int:
-        """The bits of a number, or the address of a copy of a captured host array."""
-        if arrays.is_number(x):
-            return int.from_bytes(np.asarray(x).tobytes(), "little", signed=True)
+    def _upload(self, x: Any, stream: int, uploads: list[Any]) -> int:
+        """The address of a copy of a captured host array."""
         low, high = np.lib.array_utils.byte_bounds(x)
         padding = (low - x.ctypes.data) % DEVICE_ALIGNMENT  # the plan takes element 0 to be aligned
         uploads.append(self.library.allocator(Layout((padding + high - low,), (1,), UINT8))())

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -11,17 +12,21 @@ from foldry.runtime.plan import Layout
 
 
 class Library(Protocol):
+    # These two are called for each launch, so they are built-in functions where they can be.
+    address: Callable[[Any], int]
+    stream: Callable[[], int]
+
     def allocator(self, layout: Layout) -> Callable[[], Any]:
         """Makes uninitialised arrays of this dense layout, ordered on the current stream."""
-
-    def address(self, array: Any) -> int: ...
-
-    def stream(self) -> int: ...
 
 
 class Torch:
     def __init__(self, ordinal: int) -> None:
         self.torch, self.ordinal = sys.modules["torch"], ordinal
+        self.address: Callable[[Any], int] = self.torch.Tensor.data_ptr
+        # What torch.compile calls too: torch.cuda.current_stream takes longer than the launch.
+        current = self.torch._C._cuda_getCurrentRawStream
+        self.stream: Callable[[], int] = functools.partial(current, ordinal)
 
     def allocator(self, layout: Layout) -> Callable[[], Any]:
         return functools.partial(
@@ -32,17 +37,12 @@ class Torch:
             device=self.torch.device("cuda", self.ordinal),
         )
 
-    def address(self, array: Any) -> int:
-        return int(array.data_ptr())
-
-    def stream(self) -> int:
-        # What torch.compile calls too: torch.cuda.current_stream takes longer than the launch.
-        return int(self.torch._C._cuda_getCurrentRawStream(self.ordinal))
-
 
 class CuPy:
     def __init__(self, ordinal: int) -> None:
         self.cupy, self.ordinal = sys.modules["cupy"], ordinal
+        self.address: Callable[[Any], int] = operator.attrgetter("data.ptr")
+        self.stream: Callable[[], int] = lambda: self.cupy.cuda.get_current_stream(ordinal).ptr
 
     def allocator(self, layout: Layout) -> Callable[[], Any]:
         cupy, nbytes = self.cupy, math.prod(layout.shape) * layout.dtype.itemsize
@@ -54,12 +54,6 @@ class CuPy:
             return cupy.ndarray(layout.shape, layout.dtype, cupy.cuda.alloc(nbytes), layout.strides)
 
         return allocate
-
-    def address(self, array: Any) -> int:
-        return int(array.data.ptr)
-
-    def stream(self) -> int:
-        return int(self.cupy.cuda.get_current_stream(self.ordinal).ptr)
 
 
 def library_of(x: DeviceArray) -> Library:

@@ -1,10 +1,13 @@
 """The calls that foldry makes to the CUDA driver, each with its return code checked."""
 
-import ctypes
 import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
+
+from foldry.runtime.cuda_launch import Driver
+
+_API_VERSION = 13000
 
 
 @functools.cache
@@ -18,9 +21,14 @@ def bindings(part: str) -> Any:
 def call(function: str, *args: Any) -> Any:
     status, *results = getattr(bindings("driver"), function)(*args)
     if status:
-        kind = MemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
-        raise kind(f"{function} failed with {status.name}")
+        raise _error(function, status)
     return results[0] if results else None
+
+
+def _error(function: str, status: int) -> Exception:
+    name = bindings("driver").CUresult(status).name
+    kind = MemoryError if name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
+    return kind(f"{function} failed with {name}")
 
 
 @functools.cache
@@ -73,14 +81,19 @@ class Device:
         finally:
             call("cuCtxPopCurrent")
 
-    def function(self, cubin: bytes, symbol: str) -> Any:
+    def function(self, cubin: bytes, symbol: str) -> int:
         if cubin not in self._modules:
             self._modules[cubin] = self._within("cuModuleLoadData", cubin)
-        return self._within("cuModuleGetFunction", self._modules[cubin], symbol.encode())
+        return int(self._within("cuModuleGetFunction", self._modules[cubin], symbol.encode()))
 
-    def launch(self, function: Any, blocks: int, threads: int, stream: int, pointers: Any) -> None:
-        grid = (blocks, 1, 1, threads, 1, 1)
-        self._within("cuLaunchKernel", function, *grid, 0, stream, ctypes.addressof(pointers), 0)
+    @functools.cached_property
+    def for_native_code(self) -> Driver:
+        names = (name.encode() for name in Driver._fields[:-1])
+        functions = (call("cuGetProcAddress", name, _API_VERSION, 0) for name in names)
+        return Driver._make([*functions, int(self._context)])
+
+    def launch_error(self, status: int) -> Exception:
+        return _error("cuLaunchKernel", status)
 
     def upload(self, address: int, source: int, nbytes: int, stream: int) -> None:
         self._within("cuMemcpyHtoDAsync", address, source, nbytes, stream)

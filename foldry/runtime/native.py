@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from foldry.dtypes import DType
-from foldry.runtime import assembler, cache, cpython, loader, pool, signatures
+from foldry.runtime import assembler, cache, cpython, cuda_launch, loader, pool, signatures
 from foldry.runtime.assembler import Routine
 
 _RUN, _EMPTY, _ONLY = "foldry_run", "foldry_empty", "foldry_only"
@@ -77,9 +77,13 @@ def builtin(routine: str, context: tuple[Any, ...]) -> Callable[..., Any]:
     return function
 
 
+def address_of(routine: str) -> int:
+    return _addresses()[routine]
+
+
 @functools.cache
 def pool_state() -> Any:
-    return (ctypes.c_int64 * pool.STATE_WORDS).from_address(_addresses()[pool.STATE])
+    return (ctypes.c_int64 * pool.STATE_WORDS).from_address(address_of(pool.STATE))
 
 
 def _define_jobs(module: Any) -> None:
@@ -160,8 +164,9 @@ def _define_only(module: Any) -> None:
 
 def _assemble() -> bytes:
     module = assembler.new_module(loader.host_triple())
-    pool.define(module)
-    for define in (_define_jobs, _define_run, _define_empty, _define_only, signatures.define):
+    for part in (pool, signatures, cuda_launch):
+        part.define(module)
+    for define in (_define_jobs, _define_run, _define_empty, _define_only):
         define(module)
     return loader.assemble(str(module))
 
@@ -170,7 +175,7 @@ def _assemble() -> bytes:
 def _addresses() -> dict[str, int]:
     layout = (object.__basicsize__, tuple.__basicsize__, bytes.__basicsize__)
     code, _ = cache.fetch(cache.digest("runtime", loader.host_triple(), layout), _assemble)
-    names = [_RUN, _EMPTY, _ONLY, signatures.CALL, signatures.SPELL, pool.STATE]
+    names = [_RUN, _EMPTY, _ONLY, signatures.CALL, signatures.SPELL, pool.STATE, cuda_launch.QUEUE]
     return dict(zip(names, loader.load(code, names), strict=True))
 
 
@@ -191,7 +196,7 @@ _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, *[ctypes.py_
 def _method(routine: str) -> int:
     """A PyMethodDef. It is never freed, since functions read theirs even as they are destroyed."""
     flags = cpython.METH_FASTCALL | cpython.METH_KEYWORDS
-    method = (ctypes.c_uint64 * 8)(0, _addresses()[routine], flags, 0)
+    method = (ctypes.c_uint64 * 8)(0, address_of(routine), flags, 0)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))
     method[0] = name = ctypes.addressof(method) + 32
     ctypes.memmove(name, routine.encode(), len(routine))

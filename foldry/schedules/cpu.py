@@ -19,6 +19,7 @@ from foldry.schedules.flattening import (
     check_loop_names,
     flattened,
     flattened_loops,
+    loop_to_split,
     loops_named,
 )
 from foldry.sizes import Size
@@ -60,13 +61,6 @@ def vector_loop(geometry: Geometry, schedule: CpuSchedule) -> int:
     return [n for n in loops_named(schedule.vector, geometry) if n not in flat][-1]
 
 
-def split_loop(geometry: Geometry, schedule: CpuSchedule) -> int:
-    flat = flattened_loops(geometry, schedule.flatten)
-    loops = [n for n in geometry.of(Role.REDUCED) if n not in flat]
-    # An outer loop keeps the inner ones whole, so it wins if it is long enough to share out.
-    return max(loops, key=lambda n: min(geometry.loops[n].extent, schedule.split))
-
-
 def facts(geometry: Geometry, schedule: CpuSchedule) -> Facts:
     """Compile in only what changes the instructions, so that other sizes can share the code."""
     lane, flat = vector_loop(geometry, schedule), flattened_loops(geometry, schedule.flatten)
@@ -83,7 +77,7 @@ def facts(geometry: Geometry, schedule: CpuSchedule) -> Facts:
         tuple(loops),
         len(geometry.gathered),
         geometry.reach < COMPACT_REACH,
-        split_loop(geometry, schedule) if schedule.split else None,
+        loop_to_split(geometry, schedule.flatten, schedule.split) if schedule.split else None,
     )
 
 

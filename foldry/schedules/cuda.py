@@ -15,7 +15,13 @@ from foldry.runtime import variant
 from foldry.runtime.geometry import SHORT, Geometry
 from foldry.runtime.program import Role
 from foldry.runtime.variant import COMPACT_REACH, Derived, Facts, LoopFacts
-from foldry.schedules.flattening import Loops, check_loop_names, flattened, flattened_loops
+from foldry.schedules.flattening import (
+    Loops,
+    check_loop_names,
+    flattened,
+    flattened_loops,
+    loop_to_split,
+)
 from foldry.sizes import Size, symbol
 
 WARP = 32
@@ -121,8 +127,9 @@ def loop_facts(geometry: Geometry, schedule: CudaSchedule) -> tuple[LoopFacts, .
 def facts(geometry: Geometry, schedule: CudaSchedule) -> Facts:
     cut = None
     if schedule.split:
-        reduced = assign_geometry(geometry, schedule).reduced
-        cut = max(reduced, key=lambda n: min(geometry.loops[n].extent, schedule.split))
+        blocks = geometry.count(Role.KEPT) * schedule.team / schedule.threads
+        blocks /= schedule.lanes if schedule.vector == "kept" else 1
+        cut = loop_to_split(geometry, schedule.flatten, schedule.split / max(blocks, 1))
     compact = geometry.reach < COMPACT_REACH
     return Facts(loop_facts(geometry, schedule), len(geometry.gathered), compact, cut)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from foldry.compiler import ir
 from foldry.compiler.kernel import Kernel
-from foldry.runtime.geometry import SHORT, Geometry
+from foldry.runtime.geometry import SHORT, Geometry, Loop
 from foldry.runtime.program import Role
 from foldry.schedules.cuda import ACCESS_BYTES, WARP, CudaSchedule, access_widths, assign_geometry
 from foldry.schedules.flattening import Loops, fit_flatten, flattened_loops, power_of_two, steps
@@ -65,6 +65,8 @@ def _layout(kernel: Kernel, geometry: Geometry, main: int, about: Profile) -> Cu
     short = large and len(moving) > 1 and moving[0].extent <= (16 if moving[0].role else 7)
     if short and moving[0].extent * _instructions(about) * 4 <= MOST_FLATTENED:
         flatten += ("reduced" if moving.pop(0).role else "kept",)
+    columns = large and not flatten and _has_short_columns(geometry, moving, about)
+    flatten += ("reduced",) * columns
     schedule = CudaSchedule("reduced" if moving and moving[0].role else "kept", flatten=flatten)
     if len(geometry.roles) > 2 and geometry.count(Role.KEPT) >= 8 * WARP:
         schedule = replace(schedule, vector="kept")  # what only the rows change is then shared
@@ -73,7 +75,9 @@ def _layout(kernel: Kernel, geometry: Geometry, main: int, about: Profile) -> Cu
     full = max(ACCESS_BYTES // kernel.operands[main].itemsize, 1)
     copies = steps(geometry, flattened_loops(geometry, schedule.flatten))
     lanes = full
-    if copies > 1:  # as few as make whole accesses, but enough to keep two in flight
+    if columns:
+        lanes = min(full, power_of_two(2 * RESIDENT_VALUES / copies))
+    elif copies > 1:  # as few as make whole accesses, but enough to keep two in flight
         lanes = max(full // math.gcd(full, copies), _round_up(2 * full / copies))
     if len(geometry.roles) > 2:
         lanes = 2 if copies == 1 or copies > 16 else 4 if copies > 4 else 8
@@ -84,6 +88,12 @@ def _layout(kernel: Kernel, geometry: Geometry, main: int, about: Profile) -> Cu
         # Steps that cannot be one access are better given to neighbouring threads.
         schedule = replace(schedule, lanes=min(schedule.lanes, schedule.widths[main]))
     return schedule
+
+
+def _has_short_columns(geometry: Geometry, moving: list[Loop], about: Profile) -> bool:
+    """Whether a thread could keep whole columns in registers, which several passes read."""
+    short = len(geometry.of(Role.REDUCED)) == 1 and geometry.count(Role.REDUCED) <= SHORT
+    return short and bool(moving) and not moving[0].role and about.stages + about.maps > 1
 
 
 def _unroll(schedule: CudaSchedule, geometry: Geometry, about: Profile, itemsize: int) -> int:
@@ -125,6 +135,8 @@ def _along_rows(
         slots = min(most, max(4, 32 // (schedule.lanes * itemsize)), _round_up(vectors / 4))
         slots = most if vectors > 256 * slots else slots
         team = _round_up(vectors / slots)
+        if about.chained and slots >= 4 and 4 * vectors <= 3 * team * slots:
+            slots = slots * 3 // 4  # an idle slot costs its arithmetic all the same
         if team <= (1024 if reused and rows >= 64 else 256) and slots * _instructions(about) <= 800:
             return replace(
                 schedule, threads=max(team, 128), team=team, unroll=slots, rows="resident"

@@ -59,6 +59,13 @@ def flattened(nest: Nest, assumed: Facts) -> Nest:
     return nest
 
 
+def loop_to_split(geometry: Geometry, flatten: tuple[Loops, ...], chunks: float) -> int:
+    """An outer reduced loop keeps the inner ones whole, so it wins if it has steps enough."""
+    flat = flattened_loops(geometry, flatten)
+    loops = [n for n in geometry.of(Role.REDUCED) if n not in flat]
+    return max(loops, key=lambda n: min(geometry.loops[n].extent, chunks))
+
+
 def power_of_two(limit: float) -> int:
     """The largest one within the limit, but 1 at least."""
     return 1 << max(int(limit), 1).bit_length() - 1

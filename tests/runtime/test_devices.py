@@ -14,10 +14,7 @@ class FakeArray:
 
     def __init__(self, address, shape=(4, 8), strides=(32, 4), device=0):
         self.shape, self.strides, self.dtype = shape, strides, np.dtype("float32")
-        self.data, self.device = (
-            types.SimpleNamespace(ptr=address),
-            types.SimpleNamespace(id=device),
-        )
+        self.data = types.SimpleNamespace(ptr=address, device_id=device)
 
 
 class Echo:
