@@ -169,3 +169,18 @@ def test_a_region_that_would_not_pay_is_left():
 )
 def test_unsupported_tensors_are_left(take_all, fn, x):
     check(fn, x, taken=0, left=1)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_interpolation_stays_one_operator(mode):
+    def fn(x):
+        return F.interpolate(x, scale_factor=1.5, mode=mode)
+
+    x, run = torch.randn(2, 3, 8, 10), compiled(fn)
+    run(x)
+    with torch.profiler.profile() as profile:
+        torch.testing.assert_close(run(x), fn(x), rtol=0, atol=0)
+    names = [event.name for event in profile.events()]
+    assert names.count(f"aten::upsample_{mode}2d") >= 2 and "aten::_unsafe_index" not in names
+    other = torch.randn(2, 3, 12, 6)  # now with symbolic sizes
+    torch.testing.assert_close(run(other), fn(other))

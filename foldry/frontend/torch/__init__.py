@@ -9,7 +9,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 
-from foldry.frontend.torch import operators, regions
+from foldry.frontend.torch import operators, regions, resizing
 from foldry.frontend.torch.fusing import fused
 
 # How many reductions were "taken" and "left" to torch, over all the graphs of this process.
@@ -23,6 +23,7 @@ def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
 
     Nothing is decomposed, so whatever is not taken still runs as the kernel that eager mode uses.
     """
+    resizing.keep_whole(module)
     return aot_autograd(fw_compiler=_compile)(module, example_inputs)
 
 
