@@ -70,21 +70,22 @@ def _rewritable(source):
     )
     return re.sub(
         r"hivm.hir.(?:copy|vdeinterleave) ins\((%\w+) : (.*)\) outs\((%\w+) : (.*)\)"
-        r"(?: index_mode = <CHANNEL_(\d)>)?",
+        r"(?: channel_num = (\d+) index_mode = <CHANNEL_(\d)>)?",
         _element_loop,
         source,
     )
 
 
 def _element_loop(match):
-    source, source_type, target, target_type, channel = match.groups()
+    source, source_type, target, target_type, period, channel = match.groups()
+    picked = f"i * {period} + {channel}" if period else "i"
     name = f"%move{match.start()}"
     return f"""
         {name}_0 = arith.constant 0 : index
         {name}_1 = arith.constant 1 : index
         {name}_n = memref.dim {target}, {name}_0 : {target_type}
         scf.for %to = {name}_0 to {name}_n step {name}_1 {{
-          %from = affine.apply affine_map<(i) -> ({f"i * 2 + {channel}" if channel else "i"})>(%to)
+          %from = affine.apply affine_map<(i) -> ({picked})>(%to)
           %moved = memref.load {source}[%from] : {source_type}
           memref.store %moved, {target}[%to] : {target_type}
         }}"""

@@ -1,6 +1,7 @@
 """Ascend's schedule record, and the passes that it makes of a kernel."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -9,8 +10,8 @@ from foldry.compiler import ir, streaming
 from foldry.compiler.accumulation import narrow_positions
 from foldry.compiler.ir import Node
 from foldry.compiler.kernel import Kernel, stages
-from foldry.compiler.nest import Nest, specialise
-from foldry.compiler.splitting import chunking, split
+from foldry.compiler.nest import Loop, Nest, Operand, specialise
+from foldry.compiler.splitting import CHUNKS, chunking, split
 from foldry.dtypes import FLOAT32, FLOAT64
 from foldry.runtime.ascend.products import BLOCK_BYTES, Product
 from foldry.runtime.ascend.program import Arrangement
@@ -18,6 +19,7 @@ from foldry.runtime.ascend.tiling import LEAST_STEPS
 from foldry.runtime.geometry import SHORT, Geometry
 from foldry.runtime.program import Role
 from foldry.runtime.variant import COMPACT_REACH, WORKSPACE, Derived, Facts, LoopFacts
+from foldry.schedules.ascend_single import single
 from foldry.schedules.cpu import CpuSchedule
 from foldry.sizes import Size
 
@@ -35,6 +37,8 @@ class AscendSchedule:
     split: bool = False  # share a reduced loop among the cores, through a workspace
     rows: Literal["recomputed", "resident", "merged"] = "recomputed"  # between dependent stages
     scalar: tuple[int, ...] = ()  # operands whose rows overlap or run backwards, which DMA cannot
+    long_rows: bool = False  # resident rows get more of the buffer, and their weights none
+    nested: bool = True  # the operands of nested reductions stay in the buffer, as far as they fit
 
     def __post_init__(self) -> None:
         if self.vector not in ("kept", "reduced"):
@@ -106,8 +110,11 @@ def _chunk_multiple(loop: int, tiled: Tiled) -> int:
     return LEAST_STEPS if loop == tiled.column else 1
 
 
-def resident_loads(values: list[Node], nest: Nest) -> list[Node]:
-    """The loads worth keeping in the buffer: those of several stages, and those of every row."""
+def residents(nest: Nest, schedule: AscendSchedule, product: Product) -> tuple[list[Node], int]:
+    """The loads of several stages or of every row, and the room for each in elements."""
+    if schedule.rows != "resident":
+        return [], 0
+    values = nest.values
     reduced, kept = set(nest.of(Role.REDUCED)), set(nest.of(Role.KEPT))
     sweeps = [[arg for fold in folds for arg in fold.args] for folds in stages(values)]
     sweeps.append([v for v, store in zip(values, nest.stores, strict=True) if store.per_element])
@@ -116,20 +123,21 @@ def resident_loads(values: list[Node], nest: Nest) -> list[Node]:
         return node.op == "reduce" and bool(node.attr[1] == Role.REDUCED)
 
     loads = [n for roots in sweeps for n in ir.walk(roots, stage_result) if n.op == "load"]
-    return [
+    staying = [
         load
         for load in dict.fromkeys(loads)
         if not load.args
         and (moves := nest.free(load)) & reduced
         and moves <= reduced | kept
-        and (loads.count(load) > 1 or not moves & kept)
+        and (loads.count(load) > 1 or not (moves & kept or schedule.long_rows))
     ]
+    return staying, room_for(staying, product.buffer_bytes * (3 if schedule.long_rows else 2) // 4)
 
 
-def resident_elements(loads: list[Node], product: Product) -> int:
-    """Of each such load. Together they take half of the buffer."""
+def room_for(loads: list[Node], nbytes: int) -> int:
+    """The elements of each, if they share these bytes."""
     itemsizes = sum(load.dtype.itemsize for load in loads)
-    return itemsizes and product.buffer_bytes // 2 // itemsizes // LEAST_STEPS * LEAST_STEPS
+    return itemsizes and nbytes // itemsizes // LEAST_STEPS * LEAST_STEPS
 
 
 class Passes(NamedTuple):
@@ -140,6 +148,7 @@ class Passes(NamedTuple):
 
 def tiled_nest(kernel: Kernel, assumed: Facts, schedule: AscendSchedule) -> tuple[Nest, Tiled]:
     nest, tiled = narrow_positions(specialise(kernel, assumed)), tiled_loops(assumed, schedule)
+    nest = nest.with_values(single(nest.values))
     if tiled.step is not None and not nest.of(Role.REDUCED):
         loops = list(nest.loops)
         loops[tiled.step] = loops[tiled.step]._replace(role=Role.REDUCED)
@@ -154,37 +163,51 @@ def passes(kernel: Kernel, assumed: Facts, schedule: AscendSchedule, product: Pr
     nest, tiled = tiled_nest(kernel, assumed, schedule)
     if assumed.split is None:
         return Passes([(nest, tiled)])
-    nests, workspace = split(nest, assumed.split)
-    merging = Tiled(tiled.lane, len(nest.loops), "columns")
-    placed = [(_own_states(n, len(nest.operands)), tiled if n.window else merging) for n in nests]
-
-    # Each core needs a block of states to itself, and a map enough chunks for two waves.
-    # Rounding the chunk up can halve their number, so ask for twice that.
+    nests, _ = split(nest, assumed.split)
+    wide = nests[-1].operands[len(nest.operands) :]
     kept, reduced = (sizes.product(nest.loops[n].extent for n in nest.of(role)) for role in Role)
-    each = sizes.ceil_divide(2 * STATES_A_BLOCK, kept)
-    if any(store.per_element for store in nest.stores):
-        each = sizes.maximum(each, 4)
-    derived = chunking(
-        nest.loops[assumed.split].extent,
-        wanted=each * product.cores,
-        most=reduced // LEAST_CHUNK,
-        multiple=_chunk_multiple(assumed.split, tiled),
-    )
-    return Passes(placed, workspace + BLOCK_BYTES * len(nests[-1].operands), derived)
+    # A chunk has a block of states to itself at least, in the narrowest of their types.
+    a_block = BLOCK_BYTES // min(4, *(x.dtype.itemsize for x in wide))
+    pitch = sizes.maximum(kept, a_block)
+    states, workspace = _own_states(wide, kept, pitch)
+    nests = [_with_states(each, len(nest.operands), states) for each in nests]
+
+    # Rounding the chunk up can halve their number, so ask for two blocks of states a core.
+    extent, multiple = nest.loops[assumed.split].extent, _chunk_multiple(assumed.split, tiled)
+    wanted = sizes.ceil_divide(2 * a_block, pitch) * product.cores
+    derived = chunking(extent, wanted, most=reduced // LEAST_CHUNK, multiple=multiple)
+    if window := nests[-1].window:
+        # The map leaves no states, so its chunks can be short enough for every core in two waves.
+        strip, strips = sizes.symbol("strip"), sizes.symbol("strips")
+        wanted_strip = extent // (3 * product.cores * multiple) * multiple
+        derived += (
+            ("strip", sizes.maximum(wanted_strip, max(multiple // 2, 1))),
+            ("strips", sizes.ceil_divide(extent, strip)),
+        )
+        loops = (*nests[-1].loops[:-1], Loop(Role.KEPT, strips))
+        nests[-1] = dataclasses.replace(nests[-1], loops=loops, window=window._replace(size=strip))
+    merging = Tiled(tiled.lane, len(nest.loops), "columns")
+    return Passes([(n, tiled if n.window else merging) for n in nests], workspace, derived)
 
 
-def _own_states(nest: Nest, first: int) -> Nest:
-    """Keep the workspace's states in float32, and start each on a block of its own."""
-    operands = list(nest.operands)
-    for number, operand in enumerate(operands[first:], first):
-        base = sizes.symbol(WORKSPACE)
-        blocks = (operand.address - base) // BLOCK_BYTES + (number - first)
-        dtype = FLOAT32 if operand.dtype == FLOAT64 else operand.dtype
-        operands[number] = operand._replace(dtype=dtype, address=base + blocks * BLOCK_BYTES)
+def _own_states(states: Sequence[Operand], kept: Size, pitch: Size) -> tuple[list[Operand], Size]:
+    """The workspace's arrays in float32, each starting on a block, and the bytes of them all."""
+    placed = []
+    nbytes: Size = 0
+    for state in states:
+        dtype = FLOAT32 if state.dtype == FLOAT64 else state.dtype
+        per_chunk = state.strides[-1] != 0
+        strides = (*state.strides[:-1], pitch if per_chunk else 0)
+        placed.append(Operand(dtype, sizes.symbol(WORKSPACE) + nbytes, strides))
+        count = pitch * sizes.symbol(CHUNKS) if per_chunk else kept
+        nbytes += sizes.ceil_divide(count * dtype.itemsize, BLOCK_BYTES) * BLOCK_BYTES
+    return placed, nbytes
 
+
+def _with_states(nest: Nest, first: int, states: list[Operand]) -> Nest:
     def narrowed(node: Node) -> Node:
         if node.op in ("load", "part") and node.dtype == FLOAT64:
             return Node(node.op, node.args, FLOAT32, (), node.attr)
         return node
 
-    return dataclasses.replace(nest, operands=tuple(operands)).rewritten(narrowed)
+    return dataclasses.replace(nest, operands=(*nest.operands[:first], *states)).rewritten(narrowed)

@@ -1,17 +1,18 @@
-"""Chooses an Ascend schedule by what the simulator would count: bytes moved and core balance."""
+"""Chooses an Ascend schedule by the simulator's counts: busy cores, bytes moved, then work."""
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from foldry import sizes
+from foldry.compiler import ir
 from foldry.compiler.kernel import Kernel, stages
 from foldry.compiler.nest import Nest
 from foldry.runtime import variant
-from foldry.runtime.ascend import tiling
+from foldry.runtime.ascend.counts import Counts
 from foldry.runtime.ascend.products import BLOCK_BYTES, Product
-from foldry.runtime.ascend.program import Sweep, Written
-from foldry.runtime.ascend.tiling import BUSY_CORES, LEAST_STEPS
+from foldry.runtime.ascend.tiling import LEAST_STEPS
 from foldry.runtime.geometry import Geometry
 from foldry.runtime.program import Role
 from foldry.runtime.variant import Facts
@@ -19,20 +20,54 @@ from foldry.schedules import ascend
 from foldry.schedules.ascend import LEAST_CHUNK, TILES, AscendSchedule, tiled_loops
 from foldry.sizes import Size
 
-LEAST_SPLIT = 2**16  # elements: a smaller input is a tile or so a core, not worth a second launch
-LEAST_SPLIT_LENGTH = 2048  # chunks of a shorter reduction would be much less than a tile
-LARGE = 2**18  # elements: from here idle cores cost more than short chunks do
+# Smaller inputs are a tile or so a core. They all get the first candidate, and so share its code.
+LARGE = 2**18  # elements
+LARGE_IF_LONG, LONG = 2**16, 2048  # the same, for a reduction of that length
 LEAST_BALANCE = 2 / 3  # which two or more units a core always reach
-SPLIT_MAP_COST = 2.25  # the simulator's work for a split softmax, over that for a resident one
 LONG_MAP_ROW = 1024  # a map's rows of this length fill a tile on their own
 
 
-def default(kernel: Kernel, geometry: Geometry, product: Product) -> AscendSchedule:
-    schedule = AscendSchedule("reduced" if _along_reduced(kernel, geometry) else "kept")
-    schedule = fit(dataclasses.replace(schedule, rows="resident"), kernel, geometry, product)
-    if _worth_splitting(kernel, geometry, schedule, product):
-        schedule = fit(dataclasses.replace(schedule, split=True), kernel, geometry, product)
-    return schedule
+class Merit(NamedTuple):
+    """Of a schedule's launches. Less is better, and earlier fields matter more."""
+
+    idle: bool  # some launch reads the largest operand with too few of the cores
+    reads: int  # of that operand, up to 3; they decide nothing between schedules that are idle
+    work: int  # of each launch's busiest core
+
+
+def default(
+    kernel: Kernel,
+    geometry: Geometry,
+    product: Product,
+    count: Callable[[AscendSchedule], list[Counts]],
+) -> AscendSchedule:
+    """`count` gives the counts of a schedule's launches, with operands in place of arrays."""
+    main = _main_operand(kernel, geometry)
+    first = AscendSchedule("reduced" if _along_reduced(geometry, main) else "kept", rows="resident")
+    first = fit(first, kernel, geometry, product)
+    length = geometry.count(Role.REDUCED)
+    if geometry.count(Role.KEPT) * length < (LARGE_IF_LONG if length >= LONG else LARGE):
+        return first
+    nbytes = geometry.footprint(main) * kernel.operands[main].itemsize
+    candidates = [first]
+    strided = _has_strided_tiles(kernel, geometry, first)
+    if strided or not geometry.of(Role.REDUCED):
+        candidates.append(fit(_turned(first), kernel, geometry, product))
+    if length >= 2 * LEAST_CHUNK:
+        halves = (dataclasses.replace(each, split=True, rows="merged") for each in candidates[:])
+        candidates += [fit(each, kernel, geometry, product) for each in halves]
+    merits = {}
+    for schedule in candidates:
+        launches = count(schedule)
+        reading = [launch for launch in launches if launch.loaded[main]]
+        idle = any(launch.busy_cores < product.enough_cores for launch in reading)
+        reads = round(sum(launch.loaded[main] for launch in reading) / nbytes)
+        work = sum(max(launch.work) for launch in launches)
+        merits[schedule] = Merit(idle, 0 if idle else min(reads, 3), work)
+        even = all(launch.balance >= LEAST_BALANCE for launch in reading)
+        if schedule is first and even and reads == 1 and not (idle or strided):
+            break  # the others have nothing to gain
+    return min(merits, key=merits.__getitem__)
 
 
 def fit(
@@ -46,12 +81,15 @@ def fit(
         rows, columns = geometry.loops[tiled.row], geometry.loops[tiled.column]
         pairs = enumerate(zip(rows.strides, columns.strides, strict=True))
         scalar = [n for n, (down, along) in pairs if along == 1 and 0 != down < columns.extent]
-    schedule = dataclasses.replace(wanted, split=split, scalar=tuple(scalar))
+    schedule = dataclasses.replace(wanted, split=split, scalar=tuple(scalar), long_rows=False)
     if schedule.rows == "resident":
         nest, _ = ascend.tiled_nest(kernel, ascend.facts(geometry, schedule), schedule)
-        margin = sizes.evaluate(_spare_room(nest, schedule, product), variant.loop_words(geometry))
-        if split or margin < 0:
-            schedule = dataclasses.replace(schedule, rows="merged")
+        words = variant.loop_words(geometry)
+        for long_rows in () if split else (False, True):
+            roomy = dataclasses.replace(schedule, long_rows=long_rows)
+            if sizes.evaluate(_spare_room(nest, roomy, product), words) >= 0:
+                return roomy
+        schedule = dataclasses.replace(schedule, rows="merged")
     if schedule.rows == "merged" and folds < 2:
         schedule = dataclasses.replace(schedule, rows="recomputed")
     return schedule
@@ -79,9 +117,7 @@ def neighbours(schedule: AscendSchedule) -> Iterator[AscendSchedule]:
     yield dataclasses.replace(schedule, rows="resident")
     yield dataclasses.replace(schedule, rows="merged")
     yield dataclasses.replace(schedule, rows="recomputed")
-    yield dataclasses.replace(
-        schedule, vector="kept" if schedule.vector == "reduced" else "reduced"
-    )
+    yield _turned(schedule)
 
 
 def lane_multiple(nest: Nest) -> int:
@@ -90,55 +126,50 @@ def lane_multiple(nest: Nest) -> int:
 
 def _spare_room(nest: Nest, schedule: AscendSchedule, product: Product) -> Size:
     """In elements, once the fewest lanes that a tile can have are resident."""
-    loads = ascend.resident_loads(nest.values, nest)
+    loads, room = ascend.residents(nest, schedule, product)
     if not loads:
         return -1
     *outer, length = (nest.loops[n].extent for n in nest.of(Role.REDUCED))
     padded = sizes.product(outer) * sizes.ceil_divide(length, LEAST_STEPS) * LEAST_STEPS
     lanes = lane_multiple(nest) if schedule.vector == "kept" else 1
-    return ascend.resident_elements(loads, product) - padded * lanes
+    return room - padded * lanes
 
 
-def _along_reduced(kernel: Kernel, geometry: Geometry) -> bool:
+def _turned(schedule: AscendSchedule) -> AscendSchedule:
+    if schedule.vector == "reduced":
+        return dataclasses.replace(schedule, vector="kept")
+    return dataclasses.replace(schedule, vector="reduced")
+
+
+def _main_operand(kernel: Kernel, geometry: Geometry) -> int:
+    """The largest that is read, if any is; among equals, one that is contiguous."""
+    read = _read(kernel)
+    innermost = [geometry.loops[n] for role in Role for n in geometry.of(role)[-1:]]
+    return max(
+        range(len(kernel.operands)),
+        key=lambda n: (n in read, geometry.footprint(n), any(x.strides[n] == 1 for x in innermost)),
+    )
+
+
+def _along_reduced(geometry: Geometry, main: int) -> bool:
     kept, reduced = ([geometry.loops[n] for n in geometry.of(role)] for role in Role)
     if not reduced:
         return len(kept) > 1 and kept[-1].extent < LONG_MAP_ROW
-    main = max(
-        range(len(kernel.operands)),
-        key=lambda n: (geometry.footprint(n), 1 in (kept[-1].strides[n], reduced[-1].strides[n])),
-    )
     across, along = (abs(loops[-1].strides[main]) or math.inf for loops in (kept, reduced))
     return along <= across
 
 
-def _worth_splitting(
-    kernel: Kernel, geometry: Geometry, schedule: AscendSchedule, product: Product
-) -> bool:
-    positions, length = geometry.count(Role.KEPT), geometry.count(Role.REDUCED)
-    is_short = length < LEAST_SPLIT_LENGTH
-    if positions * length < (LARGE if is_short else LEAST_SPLIT) or length < 2 * LEAST_CHUNK:
+def _has_strided_tiles(kernel: Kernel, geometry: Geometry, schedule: AscendSchedule) -> bool:
+    """Whether some operand has gaps along a tile's rows, but none down its columns."""
+    tiled = tiled_loops(geometry, schedule)
+    if tiled.row is None:
         return False
-    cut = _unsplit(kernel, geometry, product)
-    is_busy = cut.busy >= BUSY_CORES * product.cores
-    even_share = positions / product.cores
-    if schedule.rows == "resident" and any(store.per_element for store in kernel.stores):
-        return not is_busy and cut.span > SPLIT_MAP_COST * even_share
-    return not is_busy or (not is_short and even_share < LEAST_BALANCE * cut.span)
+    rows, columns = geometry.loops[tiled.row], geometry.loops[tiled.column]
+    stored = {store.place.operand for store in kernel.stores}
+    return any(
+        rows.strides[n] == 1 and columns.strides[n] not in (0, 1) for n in _read(kernel) | stored
+    )
 
 
-def _unsplit(kernel: Kernel, geometry: Geometry, product: Product) -> tiling.Cut:
-    """How a launch would share out the kept positions, if the outputs start on blocks."""
-    weights, positions = dict.fromkeys(geometry.of(Role.REDUCED), 0), 1
-    for loop in reversed(geometry.of(Role.KEPT)):
-        weights[loop] = positions
-        positions *= geometry.loops[loop].extent
-    written = []
-    for store in kernel.stores:
-        operand = store.place.operand
-        sweeps = tuple(
-            Sweep(geometry.loops[loop].extent, geometry.loops[loop].strides[operand], weight)
-            for loop, weight in weights.items()
-            if weight or store.per_element
-        )
-        written.append(Written("output", kernel.operands[operand].itemsize, sweeps))
-    return tiling.partition(positions, written, {}, {"output": 0}, product.cores)
+def _read(kernel: Kernel) -> set[int]:
+    return {node.attr.operand for node in ir.walk(kernel.values) if node.op == "load"}

@@ -28,6 +28,8 @@ REWRITTEN = [
     "reducer-argmin-ties",
     "reducer-masked-mean",
     "reducer-all-any",
+    "reducer-norm-2",
+    "type-uint16",
     "type-int32",
     "type-float16-softmax",
     "type-bfloat16-rms-norm",
@@ -42,6 +44,7 @@ REWRITTEN = [
     "nested-k-means",
     "gather-cross-entropy",
     "function-exp-log",
+    "function-tanh-sin-pow",
     "function-integer-division",
 ]
 

@@ -6,8 +6,11 @@ import pytest
 from oracle import assert_within_bounds
 
 import foldry
+from foldry import pipeline
 from foldry.runtime.ascend import counting
+from foldry.runtime.ascend.products import PRODUCTS
 from foldry.schedules.ascend import AscendSchedule
+from foldry.targets.ascend import target as ascend
 
 
 def compiled(fn, *examples, schedule=None):
@@ -95,3 +98,34 @@ def test_any_schedule_is_right_for_any_layout(seed):
 def test_a_bad_schedule_is_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         AscendSchedule(**options)
+
+
+def nearest(points, centres):
+    return ((points[:, None] - centres) ** 2).sum(-1).argmin(1)
+
+
+@pytest.mark.parametrize(("centres", "depth", "all_fit"), [(70, 40, True), (120, 128, False)])
+def test_nested_operands_stay_in_the_buffer_where_they_fit(centres, depth, all_fit):
+    rng = np.random.default_rng(0)
+    x, c = (rng.integers(-9, 9, (n, depth)).astype("f4") for n in (300, centres))
+    one_core = ascend.AscendTarget(PRODUCTS[0]._replace(cores=1), ascend.named("ascend").host)
+    with counting() as launches:
+        result = pipeline.lazy_module(foldry.trace(nearest, x, c), one_core)(x, c)
+    np.testing.assert_array_equal(result, nearest(x, c))
+    (launch,) = launches
+    lane_tiles = -(-len(x) // launch.arguments["lanes"])
+    assert launch.loaded[0] == x.nbytes
+    assert (launch.loaded[1] == c.nbytes) == all_fit
+    assert launch.loaded[1] < lane_tiles * c.nbytes / 1.5
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_strided_operands_move_by_dma(dtype):
+    x = matrix.sample(np.random.default_rng(0), (5, 900), dtype)[:, ::3]
+    out = np.zeros((5, 600), dtype)[:, ::2]
+    module = compiled(lambda x: x - x.max(1, keepdims=True), x)
+    with counting() as launches:
+        module(x, out=out)
+    np.testing.assert_array_equal(out, x - x.max(1, keepdims=True))
+    assert not any({"fetch", "scatter"} & set(launch.instructions) for launch in launches)
+    assert sum(launch.loaded[0] for launch in launches) == x.nbytes

@@ -1,118 +1,106 @@
-"""Reads and busy cores over random large shapes, from plans; the simulator confirms a few."""
+"""The goal of the schedules over random large kernels, by counts that the simulator confirms."""
 
-import math
-from typing import NamedTuple
-
+import ascend_sweep
 import matrix
 import numpy as np
 import pytest
+from ascend_sweep import Case, planned
 from oracle import assert_within_bounds
 
 import foldry
-from foldry import sizes
-from foldry.runtime import samples
-from foldry.runtime.ascend import counting, program, tiling
-from foldry.runtime.plan import make_plan
+from foldry.runtime.ascend import counting, cuts, estimate
+from foldry.runtime.ascend.products import PRODUCTS
 from foldry.schedules.ascend import AscendSchedule
-from foldry.schedules.ascend_rule import SPLIT_MAP_COST
-
-REDUCTIONS = {"sum": np.sum, "max": np.max, "var": np.var, "argmax": np.argmax}
-FUNCTIONS = {**REDUCTIONS, "softmax": matrix.softmax}
-
-
-class Planned(NamedTuple):
-    reads: int  # of the input
-    busy: int  # the fewest cores in a launch that reads it
-
-
-def traced(name, shape, axis, dtype):
-    return foldry.trace(lambda x: FUNCTIONS[name](x, axis), foldry.Spec(shape, dtype))
-
-
-def compiled(*case):
-    return foldry.compile(traced(*case), target="ascend")
-
-
-def planned(module):
-    plan = make_plan(module.program, module.kernels, samples.dense_inputs(module.program, {}))
-    (launch,) = plan.launches
-    values = {name: word.value for name, word in launch.words.items()}
-    busy = []
-    for each in program.decode(launch.binary.code):
-        if any(launch.words[n].argument == 0 for at in each.addresses for n in sizes.names(at)):
-            places = zip(each.pointers, each.addresses, strict=True)
-            starts = {pointer.name: sizes.evaluate(at, values) for pointer, at in places}
-            tiled = tiling.tile(each.work, values, starts, module.device.product.cores)
-            busy.append(tiled.cores(tiled.waves - 1))
-    mapped = any(store.per_element for store in module.kernels[0].kernel.stores)
-    return Planned(1 + (mapped and launch.schedule.rows != "resident"), min(busy))
-
-
-def random_case(seed, names):
-    """Of 2 to 8 MiB."""
-    rng = np.random.default_rng(seed)
-    name, dtype = str(rng.choice(list(names))), str(rng.choice(["float32", "float16"]))
-    elements = 2 ** rng.uniform(21, 23) / np.dtype(dtype).itemsize
-    rank = int(rng.choice([2, 2, 3]))
-    shape = tuple(math.ceil(elements**share) for share in rng.dirichlet([2] * rank))
-    axis = int(rng.integers(rank))
-    if rank == 3 and name != "argmax" and rng.random() < 0.25:
-        axis = (0, 2)
-    return name, shape, axis, dtype
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_a_reduction_keeps_the_cores_busy(seed):
-    assert planned(compiled(*random_case(seed, REDUCTIONS))).busy >= 0.9 * 48
+def test_inputs_move_once_and_the_cores_are_busy(seed):
+    assert ascend_sweep.miss(ascend_sweep.random_case(seed)) is None
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_a_softmax_leaves_cores_idle_only_to_save_a_read(seed):
-    reads, busy = planned(compiled(*random_case(seed, ["softmax"])))
-    assert busy >= (1 / SPLIT_MAP_COST if reads == 1 else 0.9) * 48
+def simulated(case, schedule=None):
+    rng = np.random.default_rng(0)
+    x = case.laid_out(lambda shape: matrix.sample(rng, shape, case.dtype))
+    w, graph = matrix.sample(rng, case.weights, case.dtype), case.graph()
+    with counting() as launches:
+        result = foldry.compile(graph, f"ascend:{case.product}", schedule)(x, w)
+    assert_within_bounds(graph, (x, w), result, "result")
+    return launches
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_enough_rows_that_fit_are_read_once_by_busy_cores(seed):
-    rng = np.random.default_rng(seed)
-    rows = int(rng.integers(88, 600))
-    shape = rows, int(rng.integers(2**20 // rows, 20_000))
-    reads, busy = planned(compiled("softmax", shape, 1, ["float32", "float16"][seed % 2]))
-    assert reads == 1
-    assert busy >= 0.9 * 48
+def figures(launches):
+    return [(x.work, x.instructions, x.loaded.total(), x.stored.total()) for x in launches]
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "axis", "dtype", "expected"),
+    ("case", "reads"),
     [
-        ("softmax", (256, 4097), 1, "float32", (1, 48)),
-        ("softmax", (512, 2049), 1, "float16", (1, 48)),
-        ("softmax", (32, 8192), 1, "float32", (1, 32)),
-        ("softmax", (24, 16_385), 1, "float32", (2, 48)),
-        ("sum", (200, 2000), 1, "float32", (1, 48)),
-        ("sum", (2000, 300), 0, "float32", (1, 48)),
-        ("max", (600, 2000), 1, "float16", (1, 48)),
-        ("sum", (217, 3, 1994), (0, 2), "float32", (1, 48)),
+        (Case("softmax", (256, 4097), 1), 1),
+        (Case("softmax", (32, 8192), 1), 2),  # too few rows for the cores
+        (Case("softmax", (2796, 698), 0, "float16"), 2),  # and too few blocks of columns
+        (Case("softmax", (53, 7, 5182), 1, "float16"), 1),  # in two bands
+        (Case("rms_norm", (48, 32_768), 1), 1),  # long rows, without their weights
+        (Case("standardise", (77, 11, 1500), (0, 2), "float16", "cropped"), 2),
+        (Case("sum", (70, 70, 70), (0, 1, 2), "int16", "cropped", "950PR_9579"), 1),
+        (Case("norm", (2000, 300), 0, "bfloat16", "transposed", "910B4"), 1),
     ],
+    ids=str,
 )
-def test_the_simulator_counts_what_was_planned(name, shape, axis, dtype, expected):
-    x = matrix.sample(np.random.default_rng(0), shape, dtype)
-    module = compiled(name, shape, axis, dtype)
-    with counting() as launches:
-        result = module(x)
-    reads = sum(launch.loaded[0] for launch in launches) / x.nbytes
-    busy = min(launch.busy_cores for launch in launches if launch.loaded[0])
-    assert (reads, busy) == planned(module) == expected
-    assert_within_bounds(traced(name, shape, axis, dtype), (x,), result, "result")
+def test_the_rule_counts_what_the_simulator_does(case, reads):
+    plan = planned(case)
+    assert (plan.reads, ascend_sweep.miss(case)) == (reads, None)
+    assert figures(plan.launches) == figures(simulated(case))
 
 
-@pytest.mark.parametrize("shape", [(32, 8192), (24, 16_385), (49, 10_971), (16, 16_384)])
-def test_few_rows_get_the_schedule_that_the_simulator_prefers(shape):
-    def work(schedule):
-        graph = traced("softmax", shape, 1, "float32")
-        with counting() as launches:
-            foldry.compile(graph, target="ascend", schedule=schedule)(np.ones(shape, "f4"))
-        return sum(max(launch.work) for launch in launches)
+@pytest.mark.parametrize("seed", range(12))
+def test_the_counts_agree_under_any_schedule(seed):
+    rng = np.random.default_rng(seed)
+    case = ascend_sweep.random_case(seed)
+    case = case._replace(shape=tuple(n % 41 + 2 for n in case.shape))
+    schedule = AscendSchedule(
+        vector=str(rng.choice(["kept", "reduced"])),
+        tile=int(rng.choice([512, 8192])),
+        split=bool(rng.random() < 0.5),
+        rows=str(rng.choice(["recomputed", "resident", "merged"])),
+    )
+    assert figures(planned(case, schedule).launches) == figures(simulated(case, schedule))
 
-    choices = AscendSchedule(rows="resident"), AscendSchedule(rows="merged", split=True)
-    assert work(None) == min(map(work, choices))
+
+def test_sampled_trips_stay_close_to_the_exact_counts(monkeypatch):
+    case = Case("var", (1000, 100_001), 1)
+    sampled = planned(case)
+    monkeypatch.setattr(estimate, "EXACT_TRIPS", 2**30)
+    exact = planned(case)
+    assert sampled.reads == pytest.approx(exact.reads, rel=0.01)
+    assert sampled.launches[0].work == pytest.approx(exact.launches[0].work, rel=0.05)
+
+
+def test_no_cut_lets_two_cores_of_a_wave_write_one_block():
+    rng = np.random.default_rng(0)
+    for _ in range(1500):
+        rank, itemsize = rng.integers(1, 5), int(rng.choice([1, 2, 4, 8]))
+        extents = rng.choice([2, 3, 8, 16, 17, 32, 50][: 9 - rank], rank).tolist()
+        divisors = [1] * rank
+        divisors[rng.integers(rank)] = int(rng.choice([1, 1, 3, 16]))
+        weights, positions = [0] * rank, 1
+        for axis in rng.permutation(rank) if rng.random() < 0.4 else range(rank):
+            if rng.random() < 0.7:
+                weights[axis] = positions
+                positions *= -(-extents[axis] // divisors[axis])
+        axes, stride = [], itemsize * int(rng.choice([1, 1, 1, 2]))
+        for extent, weight, divisor in zip(extents, weights, divisors, strict=True):
+            sign = -1 if rng.random() < 0.1 else 1
+            axes.append(cuts.Axis(extent, sign * stride, weight, divisor if weight else 1))
+            stride *= extent + int(rng.choice([0, 0, 0, 1, -extent % 8]))
+        start = int(rng.choice([0, 0, itemsize]))
+        product = PRODUCTS[0]._replace(cores=int(rng.choice([2, 5, 48])))
+        cut = cuts.choose(positions, [cuts.Output(start == 0, itemsize, axes)], product)
+
+        steps = list(zip(np.indices(extents).reshape(rank, -1), axes, strict=True))
+        block = (start + sum(i * axis.stride for i, axis in steps)) // 32
+        position = sum(i // axis.divisor * axis.weight for i, axis in steps)
+        ranges, units = cut.cores * cut.waves, -(-positions // cut.quantum)
+        ends = np.arange(1, ranges + 1) * units // ranges * cut.quantum
+        writer = np.searchsorted(ends, position, side="right")
+        slot = block * cut.waves + writer % cut.waves
+        assert len(np.unique(slot)) == len(np.unique(slot * ranges + writer)), (axes, start, cut)

@@ -32,7 +32,7 @@ def test_an_unknown_product_is_refused():
         compiled(np.sum, np.ones(3, "f4"), target="ascend:310P")
 
 
-@pytest.mark.parametrize("dtype", ["float64", "complex64", "int8", "uint8", "int16"])
+@pytest.mark.parametrize("dtype", ["float64", "complex64", "int8", "uint8"])
 def test_only_the_kernels_of_lacking_types_go_to_the_cpu(dtype):
     x, y = np.ones((5, 40), dtype), np.ones((9, 70), "f4")
     module = compiled(lambda x, y: (x.sum(1), y.sum(1)), x, y)

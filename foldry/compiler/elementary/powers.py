@@ -10,6 +10,7 @@ from foldry.compiler.elementary.floats import (
     at_least,
     at_most,
     either,
+    format_of,
     horner,
     leading,
     with_sign_of,
@@ -18,7 +19,10 @@ from foldry.compiler.elementary.logarithm import split, split_normal
 from foldry.compiler.ir import Node, cast, equal, fma, isnan, rare, select
 from foldry.dtypes import FLOAT32, FLOAT64
 
-_HALF_PRECISION = 26  # two such parts have an exact float64 product
+
+def _half(x: Node) -> Node:
+    """The leading half of x. Two such parts have an exact product."""
+    return leading(x, format_of(x).precision // 2)
 
 
 def _float32_power(x: Node, y: Node) -> Node:
@@ -33,21 +37,21 @@ def _float32_power(x: Node, y: Node) -> Node:
 
 
 def _long_log(x: Node) -> tuple[Node, Node]:
-    """log(x) to about 64 bits, as a head of half precision and a tail."""
+    """log(x) to about 11 bits more than x has, as a head of half precision and a tail."""
     k, m = split(x)
     f, inverse = m - 1, 1 / (m + 1)
     # log(m) = 2s + 2/3 s^3 + ..., where s = f / (2 + f). The head of s has an exact cube.
-    s_head, f_head = leading(f * inverse, 17), leading(f, _HALF_PRECISION)
+    s_head, f_head = leading(f * inverse, format_of(x).precision // 3), _half(f)
     s_tail = (fma(s_head, -2, f) - s_head * f_head - s_head * (f - f_head)) * inverse
     s = s_head + s_tail
     square, cube_head = s * s, s_head * s_head * s_head
-    cubic_head = leading(cube_head * (2 / 3), _HALF_PRECISION)
+    cubic_head = _half(cube_head * (2 / 3))
     cube_tail = fma(s_tail, fma(s_head, s + s_head, square), fma(cubic_head, -1.5, cube_head))
 
     ln2_head, ln2_tail = per_binade(LONG_LN2, x)
     rest = fma(cube_tail, 2 / 3, fma(s_tail, 2, k * ln2_tail))
     rest = fma(square * square * s, horner(square, coefficients.LONG_LOG[FLOAT64]), rest)
-    head = leading(fma(k, ln2_head, fma(s_head, 2, cubic_head + rest)), _HALF_PRECISION)
+    head = _half(fma(k, ln2_head, fma(s_head, 2, cubic_head + rest)))
     # From the largest term down, each sum cancels and so is exact.
     return head, fma(s_head, 2, k * ln2_head - head) + cubic_head + rest
 
@@ -65,9 +69,9 @@ def _long_exp(head: Node, tail: Node) -> Node:
     return scaling.apply(series * scaling.lowering)
 
 
-def _float64_power(x: Node, y: Node) -> Node:
+def _long_power(x: Node, y: Node) -> Node:
     log_head, log_tail = _long_log(x)
-    y_head = leading(y, _HALF_PRECISION)
+    y_head = _half(y)
     return _long_exp(y_head * log_head, fma(y - y_head, log_head, y * log_tail))
 
 
@@ -76,10 +80,18 @@ def _is_whole(x: Node) -> Node:
 
 
 def power(x: Node, y: Node) -> Node:
-    size = abs(x)
-    usual = (_float32_power if x.dtype == FLOAT32 else _float64_power)(size, y)
+    spelling = _float32_power if x.dtype == FLOAT32 else _long_power
+    return _with_special_cases(x, y, spelling(abs(x), y))
 
-    # C's table of special cases.
+
+def narrow_power(x: Node, y: Node) -> Node:
+    """In no wider type than that of x, for targets that have none."""
+    return _with_special_cases(x, y, _long_power(abs(x), y))
+
+
+def _with_special_cases(x: Node, y: Node, usual: Node) -> Node:
+    """As in C's table."""
+    size = abs(x)
     finite = (size < math.inf) & (abs(y) < math.inf)
     limit = either((size > 1) ^ (y > 0), 0, math.inf, like=x)
     result = select(finite & (size > 0), usual, limit)

@@ -22,7 +22,7 @@ from foldry.compiler.elementary.floats import (
 from foldry.compiler.ir import Node, bitcast, cast, const, equal, fma, rare, select
 from foldry.dtypes import FLOAT32, FLOAT64, integer
 
-_HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291048747")
+HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291048747")
 
 # Bits for the count of quarter turns. The rest go to each piece of pi/2, and four pieces must
 # outlast the cancellation at the float that comes closest to a multiple of it.
@@ -35,7 +35,7 @@ def _is_negative(bits: Node) -> Node:
 
 def _remainder(x: Node, count: Node, compensated: bool) -> Node:
     """x - count pi/2. Each piece after the first may cost a rounding, unless `compensated`."""
-    first, *others = pieces(_HALF_PI, format_of(x).precision - _COUNT_BITS[x.dtype], 4)
+    first, *others = pieces(HALF_PI, format_of(x).precision - _COUNT_BITS[x.dtype], 4)
     r, lost = fma(count, -first, x), []
     for piece in others:
         before, r = r, fma(count, -piece, r)
@@ -100,7 +100,7 @@ def tan(x: Node) -> Node:
 
 def _complement(angle: Node) -> Node:
     """pi/2 - angle, with what the rounded constant lacks."""
-    high, low = pieces(_HALF_PI, format_of(angle).precision, 2)
+    high, low = pieces(HALF_PI, format_of(angle).precision, 2)
     return (high - angle) + low
 
 

@@ -2,14 +2,36 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from foldry.runtime.ascend import tiling
-from foldry.runtime.ascend.products import Product
-from foldry.runtime.ascend.program import TileProgram
+from foldry.runtime.ascend.instructions import INSTRUCTIONS
+from foldry.runtime.ascend.products import BLOCK_BYTES, REPEAT_BYTES, Product
+from foldry.runtime.ascend.program import Buffer, Op, TileProgram, signature
+
+_BYTES_A_STEP = {"vector": REPEAT_BYTES, "transfer": BLOCK_BYTES, "scalar": 0}
+
+
+class Charge(NamedTuple):
+    """What an instruction adds to its core's work."""
+
+    operand: int  # whose shape decides: 0 for the first input, or -1 for the output
+    per_step: int  # elements
+    by_row: bool  # DMA starts a new block with each row
+
+    def work(self, rows: Any, columns: Any) -> Any:
+        if self.by_row:
+            return rows * -(-columns // self.per_step)
+        return -(-rows * columns // self.per_step)
+
+
+def charge(op: Op, buffers: Sequence[Buffer]) -> Charge:
+    instruction = INSTRUCTIONS[op.instruction]
+    widest = max(dtype.itemsize for dtype in signature(op, buffers))
+    per_step = max(_BYTES_A_STEP[instruction.unit] // widest, 1)
+    return Charge(0 if instruction.shrinks else -1, per_step, instruction.unit == "transfer")
 
 
 @dataclass
@@ -37,7 +59,7 @@ class Counts:
     @property
     def balance(self) -> float:
         """The mean work of all the product's cores, over that of the busiest."""
-        return tiling.balance(self.work + [0] * (self.product.cores - len(self.work)))
+        return sum(self.work) / (self.product.cores * max(self.work)) if any(self.work) else 1.0
 
     def __str__(self) -> str:
         return (

@@ -98,7 +98,7 @@ class _Simulation:
         self.function, self.product, self.words = function, product, launch.words
         self.values = {name: word.value for name, word in launch.words.items()}
         self.programs = _decoded(launch.binary.code)
-        self.tilings: dict[str, tiling.Tiling] = {}
+        self.tilings: dict[str, list[tiling.Tiling]] = {}
 
     def __call__(self, *args: Any) -> None:
         allocation = functools.cache(lambda number: Allocation(args[number]))
@@ -118,14 +118,13 @@ class _Simulation:
     ) -> None:
         if program.symbol not in self.tilings:
             starts = {name: address.start for name, address in pointers.items()}
-            chosen = tiling.tile(program.work, self.values, starts, self.product.cores)
+            chosen = tiling.launches(program.work, self.values, starts, self.product)
             self.tilings[program.symbol] = chosen
-        tiled = self.tilings[program.symbol]
-        for wave in range(tiled.waves):
-            known = {**self.values, **tiled._asdict(), tiling.WAVE: wave}
+        for tiled in self.tilings[program.symbol]:
+            known = {**self.values, **tiled._asdict()}
             arguments = {name: known[name] for name in program.indices}
             arguments.update((name, numbers[name]) for _, name in program.numbers)
-            seen = simulator.launch(program, self.product, tiled.cores(wave), arguments, pointers)
+            seen = simulator.launch(program, self.product, tiled.cores, arguments, pointers)
             counts.publish(seen)
             if debug.enabled():
                 print(f"foldry: {self.function}: {seen}", file=sys.stderr)

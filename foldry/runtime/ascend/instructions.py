@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from foldry.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT8, INT32, INT64, DType
+from foldry.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, DType
 
 Signature = tuple[DType, ...]  # of the typed inputs, then of the output
 
@@ -22,11 +22,13 @@ class Instruction(NamedTuple):
     unit: Literal["vector", "transfer", "scalar"] = "vector"
     # What the vendor's library borrows meanwhile, in sizes of the first input's buffer.
     scratch: float = 0
+    shrinks: bool = False  # its input is larger than its output, and sets its cost
 
 
 FLOATS, INTEGERS = (FLOAT32,), (INT32, INT64)
 NUMBERS = (*FLOATS, *INTEGERS)
-STORED = (*NUMBERS, FLOAT16, BFLOAT16, INT8)  # int8 only ever holds a bool
+_TWO_BYTES = (FLOAT16, BFLOAT16, INT16)
+STORED = (*NUMBERS, *_TWO_BYTES, INT8)  # the short ones are only moved and converted
 
 
 def _alike(types: Iterable[DType], inputs: int) -> frozenset[Signature]:
@@ -70,7 +72,14 @@ def _reduction(name: str, ufunc: np.ufunc, axis: int) -> Instruction:
         out[...] = x.T if axis else x
 
     text = _hivm(f"vreduce <{name}>", f"reduce_dims = [{axis}]")
-    return Instruction(text, halve, _alike(NUMBERS, 1), scratch=1)
+    return Instruction(text, halve, _alike(NUMBERS, 1), scratch=1, shrinks=True)
+
+
+def _every(period: int, first: int, types: Iterable[DType]) -> Instruction:
+    text = _hivm("vdeinterleave", f"channel_num = {period} index_mode = <CHANNEL_{first}>")
+    return Instruction(
+        text, lambda x, out: _copy(x[first::period], out), _alike(types, 1), shrinks=True
+    )
 
 
 def _copy(x: Any, out: Any) -> None:
@@ -153,16 +162,10 @@ INSTRUCTIONS = {
         _alike(INTEGERS, 0),
         scalars=(0, 1, 2),
     ),
-    "evens": Instruction(
-        _hivm("vdeinterleave", "index_mode = <CHANNEL_0>"),
-        lambda x, out: _copy(x[::2], out),
-        _alike(NUMBERS, 1),
-    ),
-    "odds": Instruction(
-        _hivm("vdeinterleave", "index_mode = <CHANNEL_1>"),
-        lambda x, out: _copy(x[1::2], out),
-        _alike(NUMBERS, 1),
-    ),
+    "evens": _every(2, 0, NUMBERS),
+    "odds": _every(2, 1, NUMBERS),
+    "firsts_of_8": _every(8, 0, (FLOAT32, INT32)),
+    "firsts_of_16": _every(16, 0, _TWO_BYTES),
     "add": _binary("vadd", np.add, NUMBERS),
     "sub": _binary("vsub", np.subtract, NUMBERS),
     "mul": _binary("vmul", np.multiply, NUMBERS),
@@ -200,6 +203,7 @@ INSTRUCTIONS = {
         _copy,
         *((FLOAT16, FLOAT32), (BFLOAT16, FLOAT32), (FLOAT32, FLOAT16), (FLOAT32, BFLOAT16)),
         *((INT32, FLOAT32), (INT64, FLOAT32), (INT32, INT64), (INT8, FLOAT16)),
+        *((INT16, FLOAT32), (INT32, INT16)),
     ),
     "truncate": _cast("trunc", _copy, (FLOAT32, INT32), (FLOAT32, INT64), (FLOAT16, INT8)),
     "wrap": _cast("truncwithoverflow", _copy, (INT64, INT32))._replace(scratch=1),

@@ -13,6 +13,11 @@ class Product(NamedTuple):
     buffer_bytes: int  # of each core's Unified Buffer
     vendor_name: str  # as bishengir-opt knows it
 
+    @property
+    def enough_cores(self) -> float:
+        """How many a launch should keep busy."""
+        return 0.9 * self.cores
+
 
 # The first of each series is what the series' name stands for.
 PRODUCTS = (

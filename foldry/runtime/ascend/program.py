@@ -175,6 +175,9 @@ class Work(NamedTuple):
     lane_multiple: int  # which keeps the rows of a tile of columns aligned
     resident: int  # the elements that stay in the buffer of each resident operand; 0 if none do
     written: tuple[Written, ...]
+    # The extent of the tiled kept loop, if a launch can take a band of it that is "width" long.
+    whole_width: Size | None = None
+    most_lanes: Size | None = None  # whose operands in nested reductions can stay in the buffer
 
 
 class TileProgram(NamedTuple):
@@ -188,6 +191,12 @@ class TileProgram(NamedTuple):
     buffer_bytes: int  # the peak, with room for the temporaries of the vendor's library
     work: Work
     body: Sequence[Statement]
+
+
+def signature(op: Op, buffers: Sequence[Buffer]) -> tuple[DType, ...]:
+    """The types of the inputs that have one, then that of the output."""
+    typed = (buffers[x.buffer] if isinstance(x, Span | Grid) else x for x in (*op.ins, op.out))
+    return tuple(x.dtype for x in typed if x.dtype is not None)
 
 
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:

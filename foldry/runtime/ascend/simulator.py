@@ -11,19 +11,16 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from foldry import sizes
-from foldry.dtypes import DType
 from foldry.runtime.ascend import program as tiles
-from foldry.runtime.ascend.counts import Counts
+from foldry.runtime.ascend.counts import Counts, charge
 from foldry.runtime.ascend.instructions import INSTRUCTIONS
 from foldry.runtime.ascend.memory import POISON, Allocation, SimulationError
-from foldry.runtime.ascend.products import BLOCK_BYTES, REPEAT_BYTES, Product
+from foldry.runtime.ascend.products import BLOCK_BYTES, Product
 from foldry.runtime.ascend.program import CORE, Grid, Op, Operand, Region, Span, TileProgram
 from foldry.sizes import Size
 
 Names: TypeAlias = dict[str, Any]
 Action: TypeAlias = Callable[[Names], Any]
-
-_BYTES_A_STEP = {"vector": REPEAT_BYTES, "transfer": BLOCK_BYTES}
 
 
 class Address(NamedTuple):
@@ -133,7 +130,7 @@ class _Core:
     def _op(self, op: Op) -> Action:
         name, instruction = op.instruction, INSTRUCTIONS[op.instruction]
         operands = (*op.ins, op.out)
-        types = tuple(dtype for x in operands if (dtype := self._type(x)) is not None)
+        types = tiles.signature(op, self.counts.program.buffers)
         if types not in instruction.types:
             raise SimulationError(f"{name} does not support {', '.join(map(str, types))}")
         for slot, x in enumerate(op.ins):
@@ -143,21 +140,15 @@ class _Core:
         by_dma = instruction.unit == "transfer"
         views = [self._operand(x, x is op.out, by_dma) for x in operands]
         meaning, done, work = instruction.meaning, self.counts.instructions, self.counts.work
-        widest = max(dtype.itemsize for dtype in types)
-        per_step = max(_BYTES_A_STEP.get(instruction.unit, 0) // widest, 1)
-        first_is_tile = isinstance(op.ins[0], Span | Grid)
+        cost = charge(op, self.counts.program.buffers)
 
         def run(names: Names) -> None:
             values = [view(names) for view in views]
             meaning(*values)
             done[name] += 1
-            elements = max(values[-1].size, values[0].size if first_is_tile else 0)
-            work[-1] -= -elements // per_step
+            work[-1] += cost.work(*(1, *values[cost.operand].shape)[-2:])
 
         return run
-
-    def _type(self, operand: Operand) -> DType | None:
-        return (self.buffers[operand.buffer] if isinstance(operand, Span | Grid) else operand).dtype
 
     def _operand(self, operand: Operand, written: bool, by_dma: bool) -> Action:
         match operand:

@@ -1,95 +1,80 @@
-"""The host's part of a launch: the shape of the tiles, and which core takes which of them.
+"""The host's part of a pass: its launches, with the shape of their tiles and their cut."""
 
-The kept loops are flattened into one run of positions, which is cut into `ranges` at multiples of
-`quantum`. No two cores may write one block at once. Where the outputs allow no cut that achieves
-that and keeps the cores busy, neighbouring ranges go to successive launches, or `waves`.
-"""
-
-import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from foldry import sizes
-from foldry.runtime.ascend.products import BLOCK_BYTES
+from foldry.runtime.ascend import cuts
+from foldry.runtime.ascend.cuts import ceil_divide
+from foldry.runtime.ascend.products import BLOCK_BYTES, Product
 from foldry.runtime.ascend.program import Work, Written
 
 # A row of this many elements is a whole number of blocks in every type.
 LEAST_STEPS = 32
-WAVE = "wave"
-BUSY_CORES = 0.9  # the share of the cores that a launch should use
-_MOST_WAVES = 8
-_GLANCE = 2**12  # elements at the start of an output
+WIDTH = "width"
 _ROWS_TOGETHER = 8  # long rows that share each load of their weights
 
 
 class Tiling(NamedTuple):
-    """The fields are the launch arguments of those names."""
+    """Of one launch. The fields are its arguments of those names."""
 
     lanes: int
     steps: int  # a power of two
     quantum: int
     ranges: int
     waves: int
+    wave: int
     levels: int  # enough bits to count any reduction's tiles, or a tile's steps
-
-    def cores(self, wave: int) -> int:
-        return len(range(wave, self.ranges, self.waves))
-
-
-class Cut(NamedTuple):
-    """A division of the kept positions among the cores."""
-
-    positions: int
-    quantum: int
-    ranges: int
-    waves: int
+    band: int  # where the launch starts along the tiled kept loop
+    width: int
 
     @property
-    def busy(self) -> int:
-        """The cores at work in the emptiest wave."""
+    def cores(self) -> int:
         return self.ranges // self.waves
 
-    @property
-    def span(self) -> int:
-        """The positions of each wave's busiest core, added up."""
-        lengths = np.diff(self.ends, prepend=0)
-        return sum(int(lengths[wave :: self.waves].max()) for wave in range(self.waves))
 
-    @property
-    def ends(self) -> np.ndarray:
-        units = np.arange(1, self.ranges + 1) * _ceil(self.positions, self.quantum) // self.ranges
-        return np.minimum(units * self.quantum, self.positions)
-
-
-class _Sweep(NamedTuple):
-    extent: int
-    stride: int  # in bytes
-    weight: int
-    divisor: int
-
-
-def quantum(stride_bytes: int) -> int:
-    """How many steps of this stride make a whole number of blocks."""
-    return BLOCK_BYTES // math.gcd(BLOCK_BYTES, stride_bytes)
-
-
-def balance(work: Sequence[float]) -> float:
-    """The mean of the cores' work over the most that any has: 1 if none waits for another."""
-    return sum(work) / (len(work) * max(work)) if any(work) else 1.0
-
-
-def tile(work: Work, words: Mapping[str, int], starts: Mapping[str, int], cores: int) -> Tiling:
+def launches(
+    work: Work, words: Mapping[str, int], starts: Mapping[str, int], product: Product
+) -> list[Tiling]:
     """`starts` has each pointer's distance in bytes from the start of its allocation."""
+    width = sizes.evaluate(work.kept[-1] if work.whole_width is None else work.whole_width, words)
+    on_block = {pointer: start % BLOCK_BYTES == 0 for pointer, start in starts.items()}
+    whole = _waves(work, {**words, WIDTH: width}, 0, on_block, product)
+    if work.whole_width is None or width < 2 or whole[0].cores >= product.enough_cores:
+        return whole
+    # A row's end shares a block with the next row's start, which two bands put in other launches.
+    banded = [
+        each
+        for band, stop in ((0, width // 2), (width // 2, width))
+        for each in _waves(work, {**words, WIDTH: stop - band}, band, {}, product)
+    ]
+    return banded if min(each.cores for each in banded) >= product.enough_cores else whole
+
+
+def _waves(
+    work: Work, words: Mapping[str, int], band: int, on_block: Mapping[str, bool], product: Product
+) -> list[Tiling]:
     kept, reduced = ([sizes.evaluate(n, words) for n in ns] for ns in (work.kept, work.reduced))
     positions = math.prod(kept)
-    _, step, ranges, waves = partition(positions, work.written, words, starts, cores)
-    share = min(_ceil(_ceil(positions, step), ranges) * step, kept[-1])
+    outputs = [_output(each, words, on_block.get(each.pointer, False)) for each in work.written]
+    outputs = [output for output in outputs if all(axis.extent for axis in output.axes)]
+    quantum, cores, waves = cuts.choose(positions, outputs, product)
+    share = min(ceil_divide(ceil_divide(positions, quantum), cores * waves) * quantum, kept[-1])
+    if work.most_lanes is not None and (most := sizes.evaluate(work.most_lanes, words)):
+        share = _even_tiles(share, most, 1)
     lanes, steps = _shape(work, share, reduced)
-    longest = max(math.prod(reduced), sizes.evaluate(work.nested, words), steps)
-    return Tiling(lanes, steps, step, ranges, waves, longest.bit_length())
+    levels = max(math.prod(reduced), sizes.evaluate(work.nested, words), steps).bit_length()
+    return [
+        Tiling(lanes, steps, quantum, cores * waves, waves, wave, levels, band, words[WIDTH])
+        for wave in range(waves)
+    ]
+
+
+def _output(written: Written, words: Mapping[str, int], on_block: bool) -> cuts.Output:
+    axes = (cuts.Axis(*(sizes.evaluate(n, words) for n in sweep)) for sweep in written.sweeps)
+    moving = [x._replace(stride=x.stride * written.itemsize) for x in axes if x.extent != 1]
+    return cuts.Output(on_block, written.itemsize, sorted(moving, key=lambda x: abs(x.stride)))
 
 
 def _shape(work: Work, share: int, reduced: list[int]) -> tuple[int, int]:
@@ -105,7 +90,7 @@ def _shape(work: Work, share: int, reduced: list[int]) -> tuple[int, int]:
     if work.resident:
 
         def room(steps: int) -> int:
-            return work.resident // max(math.prod(outer) * _ceil(length, steps) * steps, 1)
+            return work.resident // max(math.prod(outer) * ceil_divide(length, steps) * steps, 1)
 
         if work.arrangement == "rows":  # fewer rows fit, so each may fill more of the tile
             while steps < length and 2 * steps * max(room(2 * steps), 1) <= work.capacity:
@@ -118,109 +103,8 @@ def _shape(work: Work, share: int, reduced: list[int]) -> tuple[int, int]:
 
 def _even_tiles(count: int, most: int, multiple: int) -> int:
     """The least size that covers the count in as few tiles as `most` does."""
-    tiles = _ceil(count, most // multiple * multiple)
-    return _ceil(_ceil(count, tiles), multiple) * multiple
-
-
-def _sweeps(written: Written, words: Mapping[str, int]) -> list[_Sweep]:
-    sweeps = (_Sweep(*(sizes.evaluate(n, words) for n in sweep)) for sweep in written.sweeps)
-    return [s._replace(stride=s.stride * written.itemsize) for s in sweeps if s.extent != 1]
-
-
-def partition(
-    positions: int,
-    written: Sequence[Written],
-    words: Mapping[str, int],
-    starts: Mapping[str, int],
-    cores: int,
-) -> Cut:
-    """The safe cut that keeps the cores busy in the fewest waves, or else that ends soonest."""
-    stores = [(starts[each.pointer], each.itemsize, _sweeps(each, words)) for each in written]
-    stores = [store for store in stores if all(sweep.extent for sweep in store[2])]
-    aligned = max((quantum(_pace(sweeps)) for *_, sweeps in stores), default=1)
-    steps = [aligned, 1]
-    for sweep in (sweep for *_, sweeps in stores for sweep in sweeps if sweep.weight > 1):
-        steps += [sweep.weight * quantum(sweep.stride * sweep.divisor), sweep.weight]
-    blocks = functools.cache(lambda number: _blocks(*stores[number]))
-
-    def is_safe(cut: Cut) -> bool:
-        return all(
-            _is_dense(start, sweeps, cut.quantum)
-            or not any(_clashes(*part, cut) for part in blocks(number))
-            for number, (start, _, sweeps) in enumerate(stores)
-        )
-
-    cuts = list(dict.fromkeys(_cuts(positions, steps, cores)))
-    busy = [cut for cut in cuts if cut.busy >= BUSY_CORES * cores]
-    if found := next(filter(is_safe, busy), None):
-        return found
-    others = sorted((cut for cut in cuts if cut not in busy), key=lambda cut: cut.span)
-    return next(filter(is_safe, others))
-
-
-def _cuts(positions: int, steps: list[int], cores: int) -> Iterator[Cut]:
-    """By their waves. The first is always safe."""
-    yield Cut(positions, 1, 1, 1)
-    for waves in range(1, _MOST_WAVES + 1):
-        for step in steps:
-            most = min(_ceil(positions, step), cores * waves)
-            # A row's end meets the next one's start, so the last range's wave matters too.
-            for ranges in range(most, max(most - waves, waves - 1), -1):
-                yield Cut(positions, step, ranges, waves)
-
-
-def _pace(sweeps: list[_Sweep]) -> int:
-    """The bytes from one kept position to the next."""
-    kept = [sweep for sweep in sweeps if sweep.weight]
-    innermost = min(kept, key=lambda sweep: sweep.weight, default=_Sweep(1, 0, 1, 1))
-    return innermost.stride * innermost.divisor
-
-
-def _is_dense(start: int, sweeps: list[_Sweep], step: int) -> bool:
-    """Whether the store follows the kept positions through memory, in whole blocks."""
-    pace = _pace(sweeps)
-    within = sum((s.extent - 1) * s.stride for s in sweeps if not s.weight)
-    return (
-        start % BLOCK_BYTES == pace * step % BLOCK_BYTES == 0
-        and within < pace
-        and all(s.stride > 0 for s in sweeps)
-        and all(s.stride * s.divisor == s.weight * pace for s in sweeps if s.weight)
-        and not (within and any(s.divisor > 1 for s in sweeps))
-    )
-
-
-def _blocks(start: int, itemsize: int, sweeps: list[_Sweep]) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The blocks that a store may share, with the kept position that writes each.
-
-    Samples of them come first, which refute most bad cuts cheaply.
-    """
-    address, position = np.array(start), np.array(0)
-    for number, sweep in enumerate(sorted(sweeps, key=lambda sweep: -abs(sweep.stride))):
-        repeats = number == 0 and not sweep.weight  # the pattern of blocks, along the outermost
-        counter = np.arange(min(sweep.extent, BLOCK_BYTES + 1) if repeats else sweep.extent)
-        run = sweep.divisor if sweep.weight else len(counter)
-        if abs(sweep.stride) == itemsize and run > 2:  # it can share only the blocks at its ends
-            counter = np.r_[counter[::run], counter[run - 1 :: run], counter[-1]]
-        address = address[..., None] + counter * sweep.stride
-        position = position[..., None] + counter // sweep.divisor * sweep.weight
-    block, position = address.ravel() // BLOCK_BYTES, position.ravel()
-    block -= block.min()
-    seams = np.flatnonzero((np.diff(position) != 1) & (np.diff(block) == 0))
-    parts = slice(_GLANCE), np.r_[seams, seams + 1], slice(None)
-    return [(block[part], position[part]) for part in parts]
-
-
-def _clashes(block: np.ndarray, position: np.ndarray, cut: Cut) -> bool:
-    """Whether two ranges of one wave write the same block."""
-    writer = np.searchsorted(cut.ends, position, side="right")
-    slot = block * cut.waves + writer % cut.waves
-    last = np.empty(slot.max(initial=0) + 1, np.int16)
-    last[slot] = writer
-    return bool((last[slot] != writer).any())
-
-
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
+    tiles = ceil_divide(count, most // multiple * multiple)
+    return ceil_divide(ceil_divide(count, tiles), multiple) * multiple
 
 
 def _power_above(n: int) -> int:

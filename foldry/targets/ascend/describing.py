@@ -16,6 +16,7 @@ from foldry.runtime.ascend.program import (
     Work,
     Written,
 )
+from foldry.runtime.ascend.tiling import WIDTH
 from foldry.runtime.program import Role
 from foldry.schedules.ascend import Tiled
 from foldry.schedules.ascend_rule import lane_multiple
@@ -24,15 +25,22 @@ from foldry.targets.ascend import buffers
 from foldry.targets.ascend.writing import Writer
 
 
-def kept_loops(nest: Nest) -> list[int]:
-    """In the order in which they are flattened. Chunks come first, as in the workspace."""
+def kept_extents(nest: Nest) -> dict[int, Size]:
+    """In one launch, by loop, as they are flattened. Chunks come first, as in the workspace."""
     loops = nest.of(Role.KEPT)
-    return [loops[-1], *loops[:-1]] if nest.window else loops
+    *outer, lane = [loops[-1], *loops[:-1]] if nest.window else loops
+    return {n: nest.loops[n].extent for n in outer} | {lane: sizes.symbol(WIDTH)}
 
 
 def work(
-    nest: Nest, tiled: Tiled, capacity: int, resident: int, pointers: Mapping[int, Pointer]
+    nest: Nest,
+    tiled: Tiled,
+    capacity: int,
+    resident: int,
+    most_lanes: Size | None,
+    pointers: Mapping[int, Pointer],
 ) -> Work:
+    kept = kept_extents(nest)
     reduced = [
         nest.window.size if nest.window and nest.window.loop == n else nest.loops[n].extent
         for n in nest.of(Role.REDUCED)
@@ -41,12 +49,14 @@ def work(
     return Work(
         tiled.arrangement,
         capacity,
-        tuple(nest.loops[n].extent for n in kept_loops(nest)),
+        tuple(kept.values()),
         tuple(reduced),
         sum(sizes.product(nest.loops[n].extent for n in nest.of(role)) for role in roles),
         lane_multiple(nest),
         resident,
         tuple(_written(nest, store, pointers[store.place.operand]) for store in nest.stores),
+        nest.loops[tiled.lane].extent,
+        most_lanes,
     )
 
 
@@ -54,9 +64,9 @@ def _written(nest: Nest, store: Store, pointer: Pointer) -> Written:
     strides = nest.operands[store.place.operand].strides
     sweeps = {}
     weight: Size = 1
-    for loop in reversed(kept_loops(nest)):
-        sweeps[loop] = Sweep(nest.loops[loop].extent, strides[loop], weight)
-        weight *= nest.loops[loop].extent
+    for loop, extent in reversed(kept_extents(nest).items()):
+        sweeps[loop] = Sweep(extent, strides[loop], weight)
+        weight *= extent
     if store.per_element:
         sweeps |= {n: Sweep(nest.loops[n].extent, strides[n], 0) for n in nest.of(Role.REDUCED)}
         if window := nest.window:
@@ -74,7 +84,7 @@ def program(
     described: Work,
 ) -> TileProgram:
     parts = list(_parts(code.body))
-    used = {name for part in parts if isinstance(part, Symbolic) for name in sizes.names(part)}
+    used = set().union(*map(sizes.names, {part for part in parts if isinstance(part, Symbolic)}))
     defined = {tiles.CORE}
     for statement in tiles.walk(code.body):
         defined.update(field for field in statement[:2] if isinstance(field, str))

@@ -1,7 +1,8 @@
 """Spells a kernel's expressions in the operations and types that the vector cores have.
 
 Afterwards every elementwise node is one instruction. A bool is a mask that lives only between
-instructions; wherever it must be stored, repeated or folded, it is a float32 0 or 1.
+instructions; wherever it must be stored, repeated or folded, it is a float32 0 or 1. A shorter
+integer is an int32 of the same value, from its load to its store.
 """
 
 import functools
@@ -11,16 +12,34 @@ from typing import NamedTuple
 import numpy as np
 
 from foldry import dtypes
-from foldry.compiler import elementary, ir
+from foldry.compiler import ir
 from foldry.compiler.ir import Node
 from foldry.compiler.reducers import State
-from foldry.dtypes import BOOL, FLOAT16, FLOAT32, HALVES, INT8, INT32, INT64, UINT32, UINT64, DType
+from foldry.dtypes import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    HALVES,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    UINT16,
+    UINT32,
+    UINT64,
+    DType,
+)
 from foldry.runtime import variant
 from foldry.runtime.ascend.device import HOST_FUNCTIONS
 from foldry.runtime.ascend.instructions import CONVERSIONS, INSTRUCTIONS, NUMBERS
 from foldry.runtime.ascend.program import HostStep
+from foldry.targets.ascend import functions
 
-_TYPES = (BOOL, *NUMBERS, *HALVES, UINT32, UINT64)
+_SHORTS = (INT8, UINT8, INT16, UINT16)
+_TYPES = (BOOL, *NUMBERS, *HALVES, *_SHORTS, UINT32, UINT64)
+_STAY_IN_RANGE = ("max", "min", "and", "or", "xor", "shr", "rem", "select", "rare")
+_PASSED_AS = dict.fromkeys((BOOL, *HALVES), FLOAT32) | dict.fromkeys(_SHORTS, INT32)
 KEEP = ir.variable("keep", BOOL)
 
 
@@ -53,12 +72,24 @@ def instruction_for(node: Node) -> str | None:
 def legalise(stored: Sequence[Node]) -> tuple[list[Node], list[HostStep]]:
     """The values to store, and the steps that compute their `given` nodes on the host."""
     hosted, steps = _hosted(stored)
-    values = []
-    for value in ir.rewrite(hosted, _legal):
-        if value.dtype == BOOL:
-            value = ir.cast(ir.cast(_carried(value), FLOAT16), INT8)
-        values.append(value)
-    return values, steps
+    return [_stored(value) for value in ir.rewrite(hosted, _legal)], steps
+
+
+def _stored(value: Node) -> Node:
+    if value.dtype not in (BOOL, *_SHORTS):
+        return value
+    wide = _carried(value)
+    if value.dtype.kind == "u":
+        wide = _wrapped(wide, held_as(value.dtype))
+    if value.dtype.itemsize == 2:
+        return ir.cast(wide, INT16)
+    return ir.cast(ir.cast(ir.cast(wide, FLOAT32), FLOAT16), INT8)
+
+
+def _loaded(load: Node, indices: State) -> Node:
+    """A bool or a short integer, read with a sign, as a float32."""
+    raw = Node("load", indices, dtypes.integer("i", load.dtype.itemsize), (), load.attr)
+    return ir.cast(ir.cast(raw, FLOAT16) if raw.dtype == INT8 else raw, FLOAT32)
 
 
 def _hosted(roots: Sequence[Node]) -> tuple[tuple[Node, ...], list[HostStep]]:
@@ -70,7 +101,7 @@ def _hosted(roots: Sequence[Node]) -> tuple[tuple[Node, ...], list[HostStep]]:
             uniform.add(node)
     wanted = [*roots, *(arg for node in nodes if node not in uniform for arg in node.args)]
     passed = {
-        node: ir.cast(node, FLOAT32) if node.dtype in (BOOL, *HALVES) else node
+        node: ir.cast(node, _PASSED_AS.get(node.dtype, node.dtype))
         for node in wanted
         if node in uniform and node.op != "const"
     }
@@ -90,24 +121,61 @@ def _hosted(roots: Sequence[Node]) -> tuple[tuple[Node, ...], list[HostStep]]:
 
 
 def _carried(node: Node) -> Node:
+    if node.dtype in _SHORTS:
+        return node.args[0]
     return ir.select(node, ir.const(1, FLOAT32), 0) if node.dtype == BOOL else node
 
 
 def _restored(node: Node, dtype: DType) -> Node:
+    if dtype in _SHORTS:  # a mark for the node's users, which all take it off
+        return Node("short", (node,), dtype)
     return node > 0 if dtype == BOOL else node
+
+
+def _wrapped(x: Node, short: DType) -> Node:
+    spare = 32 - 8 * short.itemsize
+    return x << spare >> spare if short.kind == "i" else x & int(np.iinfo(short).max)
+
+
+def _in_32_bits(node: Node) -> Node:
+    """An operation that takes or gives a short integer."""
+    args = tuple(_carried(arg) if arg.dtype in _SHORTS else arg for arg in node.args)
+    dtype = INT32 if node.dtype in _SHORTS else node.dtype
+    match node.op:
+        case "short":
+            return node
+        case "const":
+            return _restored(ir.const(ir.value_of(node), INT32), node.dtype)
+        case "part":
+            return _restored(Node("part", node.args, INT32, (), node.attr), node.dtype)
+        case "load":
+            wide = ir.cast(_loaded(node, args), INT32)
+            if node.dtype.kind == "i":
+                return _restored(wide, node.dtype)
+        case "bitcast" if FLOAT32 in map(_PASSED_AS.get, (node.dtype, args[0].dtype)):
+            raise Lacking("the vector cores cannot take the bits of a 16-bit float")
+        case "cast" | "bitcast":
+            wide = args[0] if args[0].dtype == dtype else _legal(ir.cast(args[0], dtype))
+        case _:
+            wide = _legal(Node(node.op, args, dtype))
+    if node.dtype not in _SHORTS:
+        return wide
+    return _restored(wide if node.op in _STAY_IN_RANGE else _wrapped(wide, node.dtype), node.dtype)
 
 
 def _legal(node: Node) -> Node:
     """The node's operands are legal already."""
     if node.dtype not in _TYPES:
         raise Lacking(f"the vector cores have no {node.dtype.name} arithmetic")
+    operands = () if node.op == "part" else node.args
+    if node.op != "reduce" and any(x.dtype in _SHORTS for x in (node, *operands)):
+        return _in_32_bits(node)
     match node.op:
         case "const" if node.dtype in (BOOL, *HALVES):
             wide = ir.const(ir.value_of(node), FLOAT32)
             return wide > 0 if node.dtype == BOOL else ir.cast(wide, node.dtype)
         case "load" if node.dtype == BOOL:
-            byte = Node("load", node.args, INT8, (), node.attr)
-            return ~ir.equal(ir.cast(ir.cast(byte, FLOAT16), FLOAT32), 0)
+            return ~ir.equal(_loaded(node, node.args), 0)
         case "part" if node.dtype == BOOL:
             return Node("part", node.args, FLOAT32, (), node.attr) > 0
         case "reduce":
@@ -146,7 +214,9 @@ def _legal_spelling(op: str, sources: tuple[DType, ...], dtype: DType) -> tuple[
         return None
     spelled = _unsigned(node, *args) if any(t.kind == "u" for t in sources) else None
     if op == "cast" and sources[0].kind == "f" and dtype.kind == "u":
-        raise Lacking(f"the vector cores cannot convert floats to {dtype.name}")
+        x = ir.cast(args[0], FLOAT32)
+        signed = ir.select(x < 2.0**63, x, x - 2.0**64) if dtype == UINT64 else x
+        spelled = ir.cast(ir.cast(signed, INT64), dtype)
     if spelled is None:
         if instruction_for(node):
             return None
@@ -177,8 +247,17 @@ def _unsigned(node: Node, x: Node, *rest: Node) -> Node | None:
             return ir.cast(ir.apply(node.op, *(ir.cast(y, INT64) for y in (x, *rest))), x.dtype)
         case "cast" if node.dtype.kind in "biu":
             return ir.cast(ir.bitcast(x, signed), node.dtype)
-        case "cast" | "quot" | "rem":
-            raise Lacking(f"the vector cores have no {node.op} of uint64")
+        case "cast":  # the lowest bit is kept, since it can break a tie
+            halved = ir.cast(ir.bitcast((x >> 1) | (x & 1), signed), FLOAT32)
+            whole = ir.cast(ir.bitcast(x, signed), FLOAT32)
+            return ir.cast(ir.select(whole < 0, halved + halved, whole), node.dtype)
+        case "quot":  # twice the quotient of the half is at most 1 short
+            half, divisor = (ir.bitcast(y, signed) for y in (x >> 1, *rest))
+            even = ir.select(divisor < 0, 0, ir.apply("quot", half, divisor) << 1)
+            guess = ir.bitcast(even, x.dtype)
+            return guess + ir.cast(x - guess * rest[0] >= rest[0], x.dtype)
+        case "rem":
+            return x - ir.apply("quot", x, *rest) * rest[0]
     return None
 
 
@@ -195,7 +274,7 @@ def _cast(x: Node, dtype: DType) -> Node | None:
 def _simpler(node: Node, x: Node, *rest: Node) -> Node | None:
     op, args = node.op, (x, *rest)
     if op in ir.FUNCTIONS:
-        return elementary.expand(op, *args)
+        return functions.expand(op, *args)
     if op == "rare":
         return ir.select(*args)
     if x.dtype == BOOL and op == "select" and node.dtype == BOOL:

@@ -24,13 +24,13 @@ from foldry.runtime.ascend import program as tiles
 from foldry.runtime.ascend.instructions import INSTRUCTIONS, NUMBERS
 from foldry.runtime.ascend.products import Product
 from foldry.runtime.ascend.program import Constant, Counted, Given, Grid, Span, TileProgram
-from foldry.runtime.ascend.tiling import LEAST_STEPS, WAVE
+from foldry.runtime.ascend.tiling import LEAST_STEPS
 from foldry.runtime.program import Role
-from foldry.schedules import ascend as schedules
 from foldry.schedules.ascend import AscendSchedule, Tiled
 from foldry.sizes import Size, symbol
 from foldry.targets.ascend import describing
 from foldry.targets.ascend.legalising import KEEP, Folding, held_as, instruction_for, legalise
+from foldry.targets.ascend.residency import Residency
 from foldry.targets.ascend.transfers import LANES, STEPS, Frame, Transfers
 from foldry.targets.ascend.writing import Writer
 
@@ -43,26 +43,23 @@ def lower(
 ) -> TileProgram:
     values, host = legalise(nest.values)
     nest = nest.with_values(values)
-    resident = schedules.resident_loads(values, nest) if schedule.rows == "resident" else []
-    room = schedules.resident_elements(resident, product)
-    lowering = _Lowering(nest, tiled, schedule)
-    lowering.run(resident, room)
-    work = describing.work(nest, tiled, schedule.tile, room, lowering.moves.pointers)
-    return describing.program(name, nest, lowering.code, lowering.moves.pointers, host, work)
+    lowering = _Lowering(nest, tiled, schedule, product)
+    lowering.run()
+    pointers, held = lowering.moves.pointers, lowering.residency
+    work = describing.work(nest, tiled, schedule.tile, held.row_room, held.most_lanes, pointers)
+    return describing.program(name, nest, lowering.code, pointers, host, work)
 
 
 class _Lowering:
-    def __init__(self, nest: Nest, tiled: Tiled, schedule: AscendSchedule) -> None:
+    def __init__(
+        self, nest: Nest, tiled: Tiled, schedule: AscendSchedule, product: Product
+    ) -> None:
         self.nest, self.tiled, self.capacity = nest, tiled, schedule.tile
         self.code = Writer()
         self.moves = Transfers(self.code, nest, tiled, schedule)
-        self.caches: dict[Node, Span] = {}
-        self.filled: set[Node] = set()
-        self.is_first: Size = 1  # positive in a core's first tile of lanes
+        self.residency = Residency(self.moves, schedule, product)
 
-    def run(self, resident: list[Node], room: int) -> None:
-        for load in resident:
-            self.caches[load] = self.code.allocate(held_as(load.dtype), room, 0)
+    def run(self) -> None:
         with self._lanes() as lanes:
             for folds in stages(self.nest.values):
                 self._stage(folds, lanes)
@@ -80,11 +77,12 @@ class _Lowering:
 
     @contextlib.contextmanager
     def _lanes(self) -> Iterator[Frame]:
-        let, (*outer, lane) = self.code.let, describing.kept_loops(self.nest)
-        extent, quantum = self.nest.loops[lane].extent, symbol("quantum")
-        total = let("total", sizes.product(self.nest.loops[n].extent for n in (*outer, lane)))
+        let, extents = self.code.let, describing.kept_extents(self.nest)
+        *outer, lane = extents
+        extent, quantum = extents[lane], symbol("quantum")
+        total = let("total", sizes.product(extents.values()))
         units = let("units", sizes.ceil_divide(total, quantum))
-        own = let("range", symbol(tiles.CORE) * symbol("waves") + symbol(WAVE))
+        own = let("range", symbol(tiles.CORE) * symbol("waves") + symbol("wave"))
         begin = let("begin", own * units // symbol("ranges") * quantum)
         end = let("end", sizes.minimum((own + 1) * units // symbol("ranges") * quantum, total))
         with contextlib.ExitStack() as loops:
@@ -99,10 +97,10 @@ class _Lowering:
                 start = let("start", sizes.maximum(begin - passed, 0))
                 stop = let("stop", sizes.minimum(end - passed, extent))
             at = loops.enter_context(self.code.loop("lane", start, stop, LANES))
-            self.is_first = begin + 1 - passed - at
             valid = {lane: let("valid", sizes.minimum(stop - at, LANES))}
             capacity = self.capacity // (1 if self.tiled.step is None else LEAST_STEPS)
-            yield Frame(LANES, capacity, counters | {lane: at}, valid)
+            counters[lane] = let("at", symbol("band") + at)
+            yield Frame(LANES, capacity, counters, valid, is_first=begin + 1 - passed - at)
 
     def _unravel(self, flat: Size, loops: list[int]) -> dict[int, Size]:
         counters = {}
@@ -141,7 +139,9 @@ class _Lowering:
             valid = lanes.valid | {
                 step: self.code.let("valid", sizes.minimum(length - done, STEPS))
             }
-            yield Frame(area, self.capacity, counters, valid, {}, lanes, frame.number)
+            yield Frame(
+                area, self.capacity, counters, valid, {}, lanes, frame.number, 1 - frame.number
+            )
 
     @contextlib.contextmanager
     def _stepping(self, ranges: list[tuple[int, Size, Size]], frame: Frame) -> Iterator[Frame]:
@@ -286,7 +286,7 @@ class _Lowering:
                 return frame.known[node]
             case "load" if not node.args:
                 loops = self.moves.moving(node.attr, frame)
-                return self.moves.repeat(self._read(node, loops, frame), loops, frame)
+                return self.moves.repeat(self.residency.read(node, loops, frame), loops, frame)
             case "load":
                 offsets = self.moves.grid(self._indices(node, INT64, 0, frame), frame, valid=True)
                 span, pointer = self.allocate(node.dtype, frame), self.moves.pointer(node.attr[0])
@@ -304,6 +304,8 @@ class _Lowering:
             _scalar(arg) if arg.op in _SCALARS and slot in slots else self._vector(arg, frame)
             for slot, arg in enumerate(node.args)
         ]
+        if INSTRUCTIONS[name].scratch and isinstance(ins[0], Span):
+            ins[0] = self.moves.alone(ins[0], frame.capacity)
         span = self.allocate(node.dtype, frame)
         self.code.emit(name, span, *ins)
         return span
@@ -317,19 +319,6 @@ class _Lowering:
             self.code.emit("mul", moved, moved, self._vector(index, frame))
             self.code.emit("add", span, span, moved)
         return span
-
-    def _read(self, load: Node, loops: list[int], frame: Frame) -> Span:
-        if load not in self.caches or frame.lanes is None:
-            return self.moves.read(load.attr, frame)
-        length = self.moves.extent(loops, frame)[0]
-        pitch = length if self.tiled.step in loops else frame.length  # to stay aligned
-        slot = Span(self.caches[load].buffer, length, self.code.let("slot", frame.number * pitch))
-        if load not in self.filled:
-            self.filled.add(load)
-            shared = not self.nest.free(load) & set(self.nest.of(Role.KEPT))
-            with self.code.when(self.is_first) if shared else contextlib.nullcontext():
-                self.code.emit("copy", slot, self.moves.read(load.attr, frame))
-        return slot
 
 
 class _Total:

@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 
 from foldry import sizes
 from foldry.compiler.kernel import Kernel
-from foldry.runtime.ascend import counting
+from foldry.dtypes import INT8, UINT8
+from foldry.runtime import variant
+from foldry.runtime.ascend import Counts, counting, estimate, tiling
 from foldry.runtime.ascend import program as tiles
 from foldry.runtime.ascend.device import Simulated, for_host
 from foldry.runtime.ascend.products import BLOCK_BYTES, Product, product_named
@@ -21,10 +23,12 @@ from foldry.runtime.variant import Binary, Facts, Pass
 from foldry.schedules import ascend as schedules
 from foldry.schedules import ascend_rule
 from foldry.schedules.ascend import TILES, AscendSchedule, OnCpu
+from foldry.schedules.ascend_single import single
 from foldry.sizes import Size
 from foldry.targets.ascend import export
 from foldry.targets.ascend.legalising import Lacking, legalise
 from foldry.targets.ascend.lowering import lower
+from foldry.targets.ascend.transfers import operand_of
 from foldry.targets.cpu import target as cpu
 
 Schedule: TypeAlias = AscendSchedule | OnCpu
@@ -49,10 +53,29 @@ class AscendTarget:
             if isinstance(pinned, AscendSchedule):
                 wanted = ascend_rule.fit(pinned, kernel, geometry, self.product)
             else:
-                wanted = ascend_rule.default(kernel, geometry, self.product)
+                count = functools.partial(self.counts, kernel, geometry)
+                wanted = ascend_rule.default(kernel, geometry, self.product, count)
             return _shrunk(kernel, schedules.facts(geometry, wanted), wanted, self.product)
         except Lacking as reason:
             return OnCpu(str(reason), self.host.schedule(kernel, geometry, None))
+
+    def counts(self, kernel: Kernel, geometry: Geometry, wanted: AscendSchedule) -> list[Counts]:
+        """What the simulator would count, by operand, if every array starts on a block."""
+        facts = schedules.facts(geometry, wanted)
+        schedule = _shrunk(kernel, facts, wanted, self.product)
+        programs, planned = _programs(kernel, facts, schedule, self.product)
+        words = variant.loop_words(geometry)
+        for name, size in planned.derived:
+            words[name] = sizes.evaluate(size, words)
+        launches = []
+        for program in programs:
+            operands = {name: operand_of(name) for name, _ in program.pointers}
+            starts = dict.fromkeys(operands, 0)
+            launches += [
+                estimate.launch(program, self.product, each.cores, words | each._asdict(), operands)
+                for each in tiling.launches(program.work, words, starts, self.product)
+            ]
+        return launches
 
     def general(self, kernel: Kernel, facts: Facts) -> Schedule:
         try:
@@ -112,7 +135,10 @@ def named(name: str) -> AscendTarget:
 def _check_types(kernel: Kernel) -> None:
     if kernel.has_complex:
         raise Lacking("the vector cores have no complex arithmetic")
-    legalise(kernel.values)
+    for dtype in kernel.operands:
+        if dtype in (INT8, UINT8):
+            raise Lacking(f"the vector cores have no {dtype.name} arithmetic")
+    legalise(single(kernel.values))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -123,18 +149,22 @@ def _shrunk(
     for tile in TILES[TILES.index(wanted.tile) :]:
         schedule = dataclasses.replace(wanted, tile=tile)
         programs, _ = _programs(kernel, facts, schedule, product)
-        if tile < LEAST_STEPS * max(each.work.lane_multiple for each in programs):
+        tiled = [each.work for each in programs if each.work.arrangement != "flat"]
+        if any(tile < LEAST_STEPS * work.lane_multiple for work in tiled):
             if tile == wanted.tile:
                 return _shrunk(kernel, facts, dataclasses.replace(wanted, tile=2 * tile), product)
             break
         if max(each.buffer_bytes for each in programs) <= product.buffer_bytes:
             return schedule
     if wanted.rows == "resident":
-        return _shrunk(kernel, facts, dataclasses.replace(wanted, rows="recomputed"), product)
+        streamed = dataclasses.replace(wanted, rows="merged", long_rows=False)
+        return _shrunk(kernel, facts, streamed, product)
+    if wanted.nested:
+        return _shrunk(kernel, facts, dataclasses.replace(wanted, nested=False), product)
     raise Lacking("even its smallest tiles overflow the Unified Buffer")
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
 def _programs(
     kernel: Kernel, facts: Facts, schedule: AscendSchedule, product: Product
 ) -> tuple[list[TileProgram], schedules.Passes]:

@@ -1,6 +1,7 @@
 """Moves tiles between global memory and the Unified Buffer, and repeats vectors across them."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from foldry import sizes
@@ -8,7 +9,9 @@ from foldry.compiler.ir import Node
 from foldry.compiler.kernel import Place
 from foldry.compiler.nest import Nest
 from foldry.dtypes import BOOL, INT8, DType
-from foldry.runtime.ascend.program import Counted, Grid, Pointer, Region, Span
+from foldry.runtime.ascend.instructions import INSTRUCTIONS
+from foldry.runtime.ascend.products import BLOCK_BYTES
+from foldry.runtime.ascend.program import Counted, Grid, Op, Pointer, Region, Span
 from foldry.runtime.ascend.tiling import LEAST_STEPS
 from foldry.schedules.ascend import STATES_A_BLOCK, AscendSchedule, Tiled
 from foldry.sizes import Size
@@ -16,6 +19,11 @@ from foldry.targets.ascend.legalising import held_as
 from foldry.targets.ascend.writing import Writer
 
 LANES, STEPS = sizes.symbol("lanes"), sizes.symbol("steps")
+_PIECE = 128  # strided elements that one transfer moves, each in a block of its own
+
+
+def operand_of(pointer: str) -> int:
+    return int(pointer.removeprefix("operand"))
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,7 @@ class Frame:
     known: dict[Node, Span] = field(default_factory=dict)
     lanes: "Frame | None" = None  # around a tile, the frame that has one value a lane
     number: Size = 0  # of a tile, among those of the reduced loops
+    is_first: Size = 0  # positive in a core's first lanes, or in the first tile of its lanes
 
     def inside(self, counters: dict[int, Size]) -> "Frame":
         return dataclasses.replace(self, counters=self.counters | counters, known=dict(self.known))
@@ -66,7 +75,13 @@ class Transfers:
         region, by_dma = self._region(place, frame, loops)
         pitch = self.grid(span, frame).pitch if len(loops) == 2 else length
         into = Grid(span.buffer, region.rows, region.columns, pitch)
-        self.code.emit("load" if by_dma else "fetch", into, region)
+        if by_dma:
+            self.code.emit("load", into, region)
+            return span
+        for local, blocks, remote in self._strided(into, region, Op("fetch", into, (region,))):
+            self.code.emit("load", blocks, remote)
+            spread = Span(blocks.buffer, blocks.rows * blocks.pitch)
+            self.code.emit(f"firsts_of_{blocks.pitch}", local, spread)
         return span
 
     def extent(self, loops: list[int], frame: Frame) -> tuple[Size, int]:
@@ -79,16 +94,20 @@ class Transfers:
             return LANES, frame.lanes.capacity
         return STEPS, frame.capacity // (1 if self.tiled.arrangement == "rows" else STATES_A_BLOCK)
 
+    def alone(self, span: Span, capacity: int) -> Span:
+        """Out of a larger buffer: the vendor's temporaries, and second copies, are of its size."""
+        if self.code.buffers[span.buffer].capacity <= capacity:
+            return span
+        copy = self.code.allocate(self.code.type_of(span), capacity, span.length)
+        self.code.emit("copy", copy, span)
+        return copy
+
     def repeat(self, span: Span, loops: list[int], frame: Frame) -> Span:
         """Fill the frame with a value that changes only along these loops."""
         if len(loops) == sum(loop is not None for loop in self._axes(frame)):
             return span
-        dtype, capacity = self.code.type_of(span), self.extent(loops, frame)[1]
-        down_a_column = loops != [self.tiled.column]
-        if self.code.buffers[span.buffer].capacity > capacity:
-            # The vendor's temporaries grow with the source's whole buffer.
-            source, span = span, self.code.allocate(dtype, capacity, span.length)
-            self.code.emit("copy", span, source)
+        dtype, down_a_column = self.code.type_of(span), loops != [self.tiled.column]
+        span = self.alone(span, self.extent(loops, frame)[1])
         result = self.code.allocate(dtype, frame.capacity, frame.length)
         into = self.grid(result, frame)
         if not loops:
@@ -105,10 +124,15 @@ class Transfers:
     def write(self, place: Place, span: Span, frame: Frame) -> None:
         loops = [loop for loop in self._axes(frame) if loop is not None]
         region, by_dma = self._region(place, frame, loops)
-        if by_dma and span.offset != 0:  # a cache is too large to double-buffer
-            source, span = span, self.code.allocate(region.dtype, frame.capacity, frame.length)
-            self.code.emit("copy", span, source)
-        self.code.emit("store" if by_dma else "scatter", region, self.grid(span, frame, valid=True))
+        grid = self.grid(self.alone(span, frame.capacity), frame, valid=True)
+        if by_dma:
+            self.code.emit("store", region, grid)
+            return
+        for local, blocks, remote in self._strided(grid, region, Op("scatter", region, (grid,))):
+            piece = self.alone(local, _PIECE)
+            column = Grid(piece.buffer, piece.length, 1, 1, piece.offset)
+            self.code.emit("repeat_columns", blocks._replace(columns=blocks.pitch), column)
+            self.code.emit("store", remote, blocks)
 
     def positions(self, place: Place, dtype: DType, frame: Frame, origin: Size = 0) -> Span:
         """The index of each of the frame's elements in the operand."""
@@ -122,6 +146,34 @@ class Transfers:
             "arange", self.grid(span, frame), *(Counted(None, n) for n in first_and_steps)
         )
         return span
+
+    def _strided(
+        self, grid: Grid, region: Region, one_by_one: Op
+    ) -> Iterator[tuple[Span, Grid, Region]]:
+        """Opens loops over pieces of the rows. DMA takes a piece as a column of short rows.
+
+        Gives the piece as it is in the tile, as DMA has it, and in global memory. What runs
+        backwards or stands still is left to the scalar unit, as are types that cannot be packed.
+        """
+        code, (down, along) = self.code, region.strides
+        block = BLOCK_BYTES // region.dtype.itemsize
+        if along == 1 or f"firsts_of_{block}" not in INSTRUCTIONS:
+            code.body.append(one_by_one)
+            return
+        with code.when(1 - along):
+            code.body.append(one_by_one)
+        with (
+            code.when(along),
+            code.loop("line", 0, region.rows) as row,
+            code.loop("piece", 0, region.columns, _PIECE) as first,
+        ):
+            count = code.let("count", sizes.minimum(region.columns - first, _PIECE))
+            offset = region.offset + row * down + first * along
+            yield (
+                Span(grid.buffer, count, code.let("slot", grid.offset + row * grid.pitch + first)),
+                Grid(code.allocate(region.dtype, _PIECE * block, 0).buffer, count, 1, block),
+                region._replace(offset=offset, rows=count, columns=1, strides=(along, 1)),
+            )
 
     def _axes(self, frame: Frame) -> tuple[int | None, int]:
         return (

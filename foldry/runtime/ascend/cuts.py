@@ -1,0 +1,115 @@
+"""Divides the kept positions among the cores, so that no two write one block at once.
+
+The kept loops are flattened into one run of positions, which is cut into `ranges` at multiples of
+`quantum`. Where no cut falls between the blocks of every output, neighbouring ranges go to
+successive launches, or `waves`. All of it follows from the strides, at a cost that no size changes.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from foldry.runtime.ascend.products import BLOCK_BYTES, Product
+
+_MOST_WAVES = 8
+
+
+class Axis(NamedTuple):
+    """Step i of it belongs to kept position `i // divisor * weight`, plus those of the others."""
+
+    extent: int
+    stride: int  # in bytes
+    weight: int
+    divisor: int
+
+
+class Output(NamedTuple):
+    on_block: bool  # whether its first element starts one
+    itemsize: int
+    axes: list[Axis]  # those of two steps or more, from the shortest stride up
+
+
+class Cut(NamedTuple):
+    quantum: int
+    cores: int  # in each wave
+    waves: int
+
+
+def choose(positions: int, outputs: Sequence[Output], product: Product) -> Cut:
+    """The safe cut that keeps the cores busy in the fewest waves, or else that ends soonest."""
+
+    def rank(cut: Cut) -> tuple[float, int]:
+        units = ceil_divide(ceil_divide(positions, cut.quantum), cut.cores * cut.waves)
+        span = min(units * cut.quantum * cut.waves, positions)
+        return (cut.waves if cut.cores >= product.enough_cores else math.inf), span
+
+    return min(_safe_cuts(positions, outputs, product.cores), key=rank)
+
+
+def ceil_divide(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _safe_cuts(positions: int, outputs: Sequence[Output], cores: int) -> Iterator[Cut]:
+    yield Cut(1, 1, 1)
+    reaches = [_reach(output, positions) for output in outputs]
+    quanta = {1}
+    for output in itertools.compress(outputs, reaches):
+        quanta = {math.lcm(own, other) for own in _quanta(output) for other in quanta}
+    for quantum in sorted(quanta):
+        yield Cut(quantum, min(ceil_divide(positions, quantum), cores), 1)
+    for waves in range(2, _MOST_WAVES + 1) if any(reaches) else ():
+        # The other waves' ranges, which lie between two of one wave, must span the reach.
+        shortest = ceil_divide(max(reaches), waves - 1)
+        if enough := positions // (shortest * waves):
+            yield Cut(1, min(enough, cores), waves)
+
+
+def _quanta(output: Output) -> Iterator[int]:
+    """Numbers of positions whose multiples all fall between blocks."""
+    reached = output.itemsize
+    for axis in output.axes:
+        if not output.on_block or axis.stride < reached:
+            return
+        reached += (axis.extent - 1) * axis.stride
+    for number, axis in enumerate(output.axes):
+        inner, outer = output.axes[:number], output.axes[number + 1 :]
+        if not axis.weight or any(each.weight >= axis.weight for each in inner):
+            continue
+        steps = BLOCK_BYTES // math.gcd(BLOCK_BYTES, axis.stride * axis.divisor)
+        quantum = steps * axis.weight if steps > 1 or any(x.weight for x in inner) else 1
+        while outer and _continues(axis, outer[0]):
+            outer.pop(0)
+        if not any(each.stride % BLOCK_BYTES or each.weight % quantum for each in outer):
+            yield quantum
+
+
+def _continues(axis: Axis, outer: Axis) -> bool:
+    """Whether memory and the positions run on together from one axis to the other."""
+    in_step = outer.stride * axis.weight == axis.stride * outer.weight
+    return in_step and axis.divisor == outer.divisor == 1
+
+
+def _reach(output: Output, positions: int) -> int:
+    """How far apart the positions of two elements of one block can be.
+
+    That is measured round a circle, since the last range and the first are in successive waves.
+    """
+    slack = BLOCK_BYTES - output.itemsize + sum((x.extent - 1) * abs(x.stride) for x in output.axes)
+    gaps = {(0, 0)}  # between two elements, in bytes and in positions
+    for extent, stride, weight, divisor in reversed(output.axes):
+        pace, last = max(abs(stride), 1), (extent - 1) // divisor
+        slack -= (extent - 1) * abs(stride)
+        sign = 1 if stride > 0 else -1
+        gaps = {
+            (nbytes + steps * abs(stride), apart + sign * moves * weight)
+            for nbytes, apart in gaps
+            for steps in range(
+                max(ceil_divide(-slack - nbytes, pace), 1 - extent),
+                min((slack - nbytes) // pace, extent - 1) + 1,
+            )
+            for moves in (steps // divisor, ceil_divide(steps, divisor))
+            if abs(moves) <= last
+        }
+    return max(min(abs(apart), positions - abs(apart)) for _, apart in gaps)
