@@ -1,13 +1,16 @@
 """Nested tuples, lists and dicts as a flat list of leaves and a hashable outline."""
 
 import dataclasses
+import functools
 import types
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 _VALUES = (bool, int, float, complex, str, bytes, range)
+_DICTS = (dict, OrderedDict, Counter)
 
 
 class Branch(NamedTuple):
@@ -66,12 +69,39 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool]) -> tuple[list[Any], Outli
             leaves.append(item)
             return None
         if isinstance(item, dict):
-            return Branch(dict, tuple(item), tuple(map(outline, item.values())))
+            children = tuple([outline(item[key]) for key in item])  # a subclass may compute them
+            return Branch(_kind_of_dict(item), tuple(item), children)
         if isinstance(item, tuple | list):
             return Branch(type(item), (), tuple(map(outline, item)))
         return Fixed(item)
 
     return leaves, outline(tree)
+
+
+def _kind_of_dict(item: dict[Any, Any]) -> type:
+    if type(item) in _DICTS:
+        return type(item)
+    return _defaulting_to(factory) if (factory := _factory(item)) else dict
+
+
+@functools.lru_cache(maxsize=256)
+def _defaulting_to(factory: Callable[[], Any]) -> type:
+    """A type for each default, so that outlines tell them apart."""
+
+    def new(kind: type, items: dict[Any, Any]) -> Any:
+        return defaultdict(factory, items)
+
+    return type("defaultdict", (dict,), {"__new__": new})
+
+
+def _factory(item: dict[Any, Any]) -> Callable[[], Any] | None:
+    """That of a defaultdict, if it reads nothing that could change: `float`, or `lambda: 1.0`."""
+    factory = item.default_factory if type(item) is defaultdict else None
+    if isinstance(factory, types.FunctionType):
+        code = factory.__code__
+        reads = code.co_names or code.co_freevars or code.co_varnames
+        return None if reads or types.CodeType in map(type, code.co_consts) else factory
+    return factory if type(factory) is type and factory.__module__ == "builtins" else None
 
 
 def with_leaves(outline: Outline, leaves: Iterator[Any]) -> Any:
@@ -88,6 +118,7 @@ def unflatten(outline: Outline, leaves: Iterator[Any]) -> Any:
     if isinstance(outline, Fixed):
         return outline.value
     children = [unflatten(child, leaves) for child in outline.children]
-    if outline.kind is dict:
-        return dict(zip(outline.keys, children, strict=True))
-    return getattr(outline.kind, "_make", outline.kind)(children)  # _make: a named tuple
+    kind: Any = outline.kind
+    if issubclass(outline.kind, dict):
+        return kind(dict(zip(outline.keys, children, strict=True)))
+    return getattr(kind, "_make", kind)(children)  # _make: a named tuple

@@ -1,14 +1,19 @@
 """Writes to traced arrays. Graphs are pure, so a write gives the tracer new nodes.
 
-Its views would have changed as well in NumPy. They lose their nodes, and using one is an error.
+Slices and transposes pass a write on to their base, and read it again after one. Whether NumPy
+copies for any other view depends on the layout, so those cannot be used after a write.
 """
 
+import contextlib
 import weakref
 from typing import Any
+
+import numpy as np
 
 from foldry.compiler import graph, ir
 from foldry.compiler.ir import Node
 from foldry.errors import unsupported
+from foldry.frontend import recording
 from foldry.frontend.operands import cast, check_broadcasts, lift
 from foldry.frontend.tracer import Memory, Parts, Tracer
 
@@ -33,9 +38,11 @@ def as_array(new: Tracer) -> Tracer:
 
 def writable(target: Any) -> Tracer:
     if not isinstance(target, Tracer) or (target.memory and not target.memory.writable):
+        recording.current().needs_stand_ins |= isinstance(target, np.ndarray)
         raise unsupported(
             "writing into an argument or a NumPy array from a traced function",
-            "return the new value, and write `a = a + b` for `a += b`",
+            "return the new value, and write `a = a + b` for `a += b`, or start from a copy or "
+            "from numpy.zeros_like(x, shape=...)",
         )
     return lift(target)
 
@@ -48,11 +55,15 @@ def assign(target: Any, value: Tracer, where: Node | None = None) -> Tracer:
     if where is not None:
         parts = tuple(ir.select(where, *pair) for pair in zip(parts, written.parts, strict=True))
     parts = tuple(graph.broadcast_to(part, written.dims) for part in parts)
-    if written.memory is not None:
-        for reference in written.memory.aliases:
-            if (stale := reference()) is not None:
+    if written.origin and written.origin.write:
+        written.origin.write(Tracer(written.dtype, parts))
+    elif written.memory is not None:
+        written.origin = None
+        alive = [x for reference in written.memory.aliases if (x := reference()) is not None]
+        for stale in alive:
+            with contextlib.suppress(AttributeError):  # not read since the last write
                 del stale.parts
-        written.memory.aliases[:] = [weakref.ref(written)]
+        written.memory.aliases[:] = map(weakref.ref, alive)
     written.parts = parts
     return written
 

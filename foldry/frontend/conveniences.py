@@ -157,6 +157,14 @@ def _allclose(*args: Any, **kwargs: Any) -> Tracer:
     return _isclose(*args, **kwargs).all()
 
 
+@implements(np.array_equal)
+def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Tracer | bool:
+    x, y = lift(a1), lift(a2)
+    if x.dims != y.dims and x.shape != y.shape:  # sizes of different names may yet be equal
+        return False
+    return ((x == y) | (x != x) & (y != y) if equal_nan else x == y).all()
+
+
 @implements(np.full_like)
 def _full_like(
     a: Any,

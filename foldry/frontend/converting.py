@@ -36,7 +36,15 @@ def _converter(original: Callable[..., Any], *, copies: bool) -> Callable[..., A
     return call
 
 
-FUNCTIONS = {
+def _ascontiguousarray(a: Any, *args: Any, **kwargs: Any) -> Any:
+    """It copies or not by the layout, so neither array may be used once the other has changed."""
+    if not _holds_array(a):
+        return np.ascontiguousarray(a, *args, **kwargs)
+    return at_least(1, FUNCTIONS["asarray"](a, *args, **kwargs))
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "ascontiguousarray": _ascontiguousarray,
     "array": _converter(np.array, copies=True),
     "asarray": _converter(np.asarray, copies=False),
     "asanyarray": _converter(np.asanyarray, copies=False),

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import dis
 import functools
 import inspect
 import mmap
@@ -18,6 +17,7 @@ import numpy as np
 
 from foldry.errors import is_library_file
 from foldry.frontend.recording import WATCHED_BYTES
+from foldry.frontend.scipy_spelling import instructions
 from foldry.runtime.arrays import is_array
 
 _MAX_OBJECTS = 20_000  # past this many, checking costs more than tracing again
@@ -158,7 +158,7 @@ class _Survey:
             self._pending.append(getattr(fn, "__wrapped__", None))
             return
         global_names = set()
-        for instruction in _instructions(fn.__code__):
+        for instruction in instructions(fn.__code__):
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 global_names.add(instruction.argval)
             elif instruction.opname == "IMPORT_NAME":
@@ -235,18 +235,11 @@ def _package(module_name: str | None) -> str:
     return (module_name or "builtins").partition(".")[0]
 
 
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _instructions(constant)
-
-
 def _large_arrays_named_by(fn: types.FunctionType) -> dict[str, Any]:
     """By global or free name. Nothing, if a copy of the function would not behave the same."""
     code = fn.__code__
     named = {}
-    for instruction in _instructions(code):
+    for instruction in instructions(code):
         action, _, scope = instruction.opname.partition("_")
         name = instruction.argval
         if scope == "GLOBAL" or (scope == "DEREF" and name in code.co_freevars):

@@ -1,5 +1,6 @@
 """Subscripts: slices become views, and integer arrays become gathers with checked bounds."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -13,12 +14,13 @@ from foldry.compiler.graph import Source
 from foldry.compiler.ir import Node
 from foldry.dtypes import BOOL, INT64
 from foldry.errors import unsupported
-from foldry.frontend.aliasing import assign, deliver, writable
-from foldry.frontend.operands import cast, lift, operand
+from foldry.frontend.aliasing import deliver
+from foldry.frontend.operands import cast, lift, ragged
 from foldry.frontend.scalars import Number, as_size
-from foldry.frontend.tracer import Tracer, implements
+from foldry.frontend.selection import Selection, is_mask, leading_mask
+from foldry.frontend.tracer import Origin, Tracer, implements
 from foldry.frontend.ufuncs import elementwise, fail_if_any
-from foldry.frontend.views import broadcast_to, expand_dims, ravel, rearranged, required, with_axes
+from foldry.frontend.views import ravel, rearranged, required, with_axes
 from foldry.runtime.program import Failure
 from foldry.sizes import Shape, Size
 
@@ -27,10 +29,23 @@ _NEGATIVE_SIZE = Failure("IndexError", "an index computed from a named size is n
 
 
 @implements(operator.getitem)
+def _subscript(a: Tracer, key: Any) -> Tracer | Selection:
+    first, *rest = key if isinstance(key, tuple) and key else (key,)
+    if not is_mask(first) or not first.ndim or not all(type(item) in (int, slice) for item in rest):
+        return getitem(a, key)
+    mask = leading_mask(first, a)
+    return Selection(getitem(a, (*[_EVERYTHING] * mask.ndim, *rest)).copy(), mask.copy())
+
+
+def parse(key: Any) -> list[Any]:
+    items = key if isinstance(key, tuple) else (key,)
+    return [part for item in items for part in _parse_item(item)]
+
+
 def getitem(a: Any, key: Any) -> Tracer:
-    x = lift(a)
-    given = [part for item in (key if isinstance(key, tuple) else (key,)) for part in _parse(item)]
-    items = _fill_ellipsis(given, x.ndim)
+    x = base = lift(a)
+    given = parse(key)
+    items = fill_ellipsis(given, x.ndim)
     shape: list[Size] = []
     sources: list[Source] = []
     arrays: dict[int, Tracer] = {}  # by axis of the sliced array
@@ -48,21 +63,34 @@ def getitem(a: Any, key: Any) -> Tracer:
         if isinstance(item, Tracer):
             arrays[len(shape)], item = item, _EVERYTHING
         if isinstance(item, slice):
-            start, length, step = _span(item, size)
+            start, length, step = span(item, size)
             sources.append(Source(len(shape), start, step))
             shape.append(length)
         else:
-            message = f"index {item} is out of bounds for axis {axis} with size {size}"
-            start = size + item if _is_negative(item) else item
-            x = required(x, sizes.minimum(start, size - 1 - start), Failure("IndexError", message))
+            x, start = checked_index(x, axis, item)
             sources.append(Source(None, start))
     sliced = rearranged(x, lambda part: graph.view(part, tuple(shape), sources))
     if arrays:
         return _pick(sliced, arrays, first_pick if first_pick and _picks_adjoin(given) else 0)
-    return sliced if shape or any(item is Ellipsis for item in given) else sliced.copy()
+    if not shape and not any(item is Ellipsis for item in given):
+        return sliced.copy()
+    if sliced.memory:
+        read = functools.partial(getitem, base, tuple(given))
+        write = functools.partial(operator.setitem, base, tuple(given))
+        sliced.origin = Origin(read, write if can_assign(base.dims, given) else None)
+    return sliced
 
 
-def _parse(item: Any) -> Sequence[Any]:
+def checked_index(x: Tracer, axis: int, index: Size) -> tuple[Tracer, Size]:
+    """`x`, provided that the index is in bounds; and that index counted from the start."""
+    size = x.dims[axis]
+    message = f"index {index} is out of bounds for axis {axis} with size {size}"
+    start = size + index if _is_negative(index) else index
+    margin = sizes.minimum(start, size - 1 - start)
+    return required(x, margin, Failure("IndexError", message)), start
+
+
+def _parse_item(item: Any) -> Sequence[Any]:
     """One item of a subscript, as None, Ellipsis, a slice, a size or tracers of integers."""
     if item is None or item is Ellipsis:
         return [item]
@@ -78,10 +106,7 @@ def _parse(item: Any) -> Sequence[Any]:
     if not isinstance(item, float | str | Number):
         index = lift(item)
         if index.dtype == BOOL:
-            raise unsupported(
-                "indexing with a boolean mask",
-                "the result's size would depend on the data; use numpy.where or where=",
-            )
+            raise ragged()
         if index.dtype.kind in "iu":
             return [index]
     raise IndexError(
@@ -90,7 +115,7 @@ def _parse(item: Any) -> Sequence[Any]:
     )
 
 
-def _fill_ellipsis(items: list[Any], rank: int) -> list[Any]:
+def fill_ellipsis(items: list[Any], rank: int) -> list[Any]:
     places = [place for place, item in enumerate(items) if item is Ellipsis]
     if len(places) > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
@@ -113,12 +138,12 @@ def _is_negative(index: Size) -> bool:
     return isinstance(index, int) and index < 0
 
 
-def _span(item: slice, size: Size) -> tuple[Size, Size, int]:
+def span(item: slice, size: Size) -> tuple[Size, Size, int]:
     """The start, length and step of a slice."""
     bounds = (item.start, item.stop, item.step)
     if isinstance(size, int) and not any(isinstance(x, sizes.Symbolic) for x in bounds):
-        span = range(size)[item]
-        return span.start if span else 0, len(span), span.step if len(span) > 1 else 1
+        kept = range(size)[item]
+        return kept.start if kept else 0, len(kept), kept.step if len(kept) > 1 else 1
     step = 1 if item.step is None else operator.index(item.step)
     if step == 0:
         raise ValueError("slice step cannot be zero")
@@ -190,51 +215,13 @@ def clamp(index: Node, size: Size) -> Node:
     return ir.maximum(ir.minimum(index, graph.size_value(size - 1)), 0)
 
 
-@implements(operator.setitem)
-def _setitem(a: Tracer, key: Any, value: Any) -> None:
-    target = writable(a)
-    items = key if isinstance(key, tuple) else (key,)
-    new = operand(value)
-    new = new if isinstance(new, Tracer) and not new.weak_type else cast(new, target.dtype)
-    if all(item is Ellipsis or (type(item) is slice and item == _EVERYTHING) for item in items):
-        _fill_ellipsis(list(items), target.ndim)
-        assign(target, new)
-    elif isinstance(key, Tracer | np.ndarray) and key.dtype == BOOL and not new.dims:
-        mask = lift(key)
-        if mask.dims != target.dims[: mask.ndim]:
-            raise IndexError(f"a mask of shape {mask.dims} does not match the shape {target.dims}")
-        assign(target, new, expand_dims(mask, tuple(range(mask.ndim, target.ndim))).parts[0])
-    else:
-        _assign_part(target, [part for item in items for part in _parse(item)], new)
-
-
-def _assign_part(target: Tracer, given: list[Any], new: Tracer) -> None:
-    """Each element of the target asks whether the subscript covers it, and at which place."""
-    if any(item is None or isinstance(item, Tracer) for item in given):
-        raise unsupported("assigning to part of an array by an array or None", "use numpy.where")
-    part = getitem(target, tuple(given))
-    if not all(isinstance(size, int) for size in target.dims + part.dims):
-        raise unsupported("assigning to part of an array with named sizes", "use numpy.where")
-    while new.ndim > part.ndim and new.dims[0] == 1:
-        new = new[0]
-    values = broadcast_to(new, part.dims) if new.dims else new
-    if 0 in part.dims:
-        return
-    covered, places = ir.const(True, BOOL), []
-    for axis, item in enumerate(_fill_ellipsis(given, target.ndim)):
-        size, position = target.dims[axis], counter(target.dims, axis)
-        if not isinstance(item, slice):
-            index = size + item if _is_negative(item) else item
-            covered &= ir.equal(position, graph.size_value(index))
-            continue
-        start, length, step = _span(item, size)
-        offset = Tracer(INT64, (position - graph.size_value(start),))
-        (place,), (rest,) = (offset // step).parts, (offset % step).parts
-        covered &= ir.equal(rest, 0) & (place >= 0) & (place < graph.size_value(length))
-        places.append(clamp(place, length))
-    if values.dims:
-        values = Tracer(values.dtype, tuple(graph.gather(node, places) for node in values.parts))
-    assign(target, values, covered)
+def can_assign(shape: Shape, given: list[Any]) -> bool:
+    """A slice that may turn out empty has no element to stand in for those that it leaves out."""
+    items = [item for item in fill_ellipsis(given, len(shape)) if item is not None]
+    return all(
+        item == _EVERYTHING or isinstance(span(item, size)[1] if type(item) is slice else item, int)
+        for item, size in zip(items, shape, strict=True)
+    )
 
 
 def _along(a: Any, axis: int | None) -> tuple[Tracer, int]:

@@ -96,6 +96,16 @@ def _hstack(tup: Any, **options: Any) -> Tracer:
     return _concatenate(given, min(given[0].ndim - 1, 1), **options)
 
 
+@implements(np.column_stack)
+def _column_stack(tup: Any) -> Tracer:
+    return _concatenate([at_least(2, x).T if x.ndim < 2 else x for x in map(lift, tup)], 1)
+
+
+@implements(np.append)
+def _append(arr: Any, values: Any, axis: Any = None) -> Tracer:
+    return _concatenate([arr, values], axis)
+
+
 @implements(np.diff)
 def _diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = UNSET, append: Any = UNSET) -> Tracer:
     x, order = lift(a), operator.index(n)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from foldry.frontend import (
+    assigning,
+    calculus,
     conveniences,
     indexing,
     joining,
@@ -17,6 +19,8 @@ from foldry.frontend import (
 
 # Every module that implements NumPy's functions, with those that are public under their own name.
 _PUBLIC = {
+    assigning: "",
+    calculus: "",
     conveniences: "",
     indexing: "",
     joining: "",

@@ -8,9 +8,9 @@ from foldry import dtypes
 from foldry.compiler import graph, ir
 from foldry.compiler.ir import Node
 from foldry.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT64, DType
-from foldry.errors import unsupported
+from foldry.errors import UnsupportedError, unsupported
 from foldry.frontend import recording
-from foldry.frontend.tracer import Memory, Parts, Tracer
+from foldry.frontend.tracer import Memory, Parts, Ragged, Tracer
 from foldry.runtime.arrays import is_array
 from foldry.sizes import Shape
 from foldry.spec import Spec
@@ -50,6 +50,8 @@ def lift(x: Any) -> Tracer:
         if x.recording is not recording.ACTIVE.get():
             raise recording.escaped()
         return x
+    if isinstance(x, Ragged):
+        raise ragged()
     if isinstance(x, (np.generic, *PYTHON_NUMBERS)):
         dtype = supported(np.asarray(x).dtype)
         return Tracer(dtype, _literal(x, dtype))
@@ -60,6 +62,13 @@ def lift(x: Any) -> Tracer:
     if holds_tracer(x):
         return lift(np.stack([lift(item) for item in x]))
     return lift(np.asarray(x))
+
+
+def ragged() -> UnsupportedError:
+    return unsupported(
+        "this use of indexing with a boolean mask",
+        "the size would depend on the data; reduce `x[mask]`, or use numpy.where or where=",
+    )
 
 
 def holds_tracer(x: Any) -> bool:

@@ -6,18 +6,37 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from foldry import sizes
+from foldry.compiler import graph, ir
+from foldry.compiler.graph import Source
 from foldry.dtypes import BOOL, INT64
+from foldry.errors import unsupported
+from foldry.frontend.aliasing import assign, deliver, writable
 from foldry.frontend.conveniences import where
-from foldry.frontend.indexing import counter
+from foldry.frontend.indexing import clamp, counter
 from foldry.frontend.operands import cast, common_type, lift, operand
-from foldry.frontend.scalars import shown
+from foldry.frontend.recording import is_natural
+from foldry.frontend.scalars import as_shape, shown
 from foldry.frontend.tracer import Tracer, implements
-from foldry.frontend.views import broadcast_to, expand_dims, ravel, required, reshape
+from foldry.frontend.views import (
+    at_least,
+    broadcast_to,
+    expand_dims,
+    ravel,
+    read_only,
+    rearranged,
+    required,
+    reshape,
+)
 from foldry.runtime.program import Failure
+from foldry.sizes import Size
 
+_MOST_WAYS = 512
 _UNEVEN = Failure("ValueError", "array split does not result in an equal division")
+_LONG_WINDOW = Failure("ValueError", "window shape cannot be larger than input array shape")
+_EMPTY_AXIS = Failure("ValueError", "an axis that is padded must not be empty")
 
 
 @implements(np.split)
@@ -69,6 +88,177 @@ def _tril(m: Any, k: Any = 0) -> Tracer:
 def _triu(m: Any, k: Any = 0) -> Tracer:
     x, above = _diagonals(m)
     return where(above >= k, x, cast(0, x.dtype))
+
+
+@implements(np.diagonal)
+def _diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Tracer:
+    x, shift = lift(a), operator.index(offset)
+    if x.ndim < 2:
+        raise ValueError("diag requires an array of at least two dimensions")
+    axes = normalize_axis_tuple((axis1, axis2), x.ndim)
+    starts = dict(zip(axes, (max(-shift, 0), max(shift, 0)), strict=True))
+    length = sizes.maximum(sizes.minimum(*(x.dims[axis] - starts[axis] for axis in axes)), 0)
+    others = [axis for axis in range(x.ndim) if axis not in axes]
+    shape = (*(x.dims[axis] for axis in others), length)
+    sources = [
+        Source(len(others), starts[axis]) if axis in axes else Source(others.index(axis))
+        for axis in range(x.ndim)
+    ]
+    return read_only(rearranged(x, lambda part: graph.view(part, shape, sources)))
+
+
+@implements(np.trace)
+def _trace(
+    a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None, out: Any = None
+) -> Tracer:
+    return deliver(_diagonal(a, offset, axis1, axis2).sum(-1, dtype), out)
+
+
+@implements(np.diag)
+def _diag(v: Any, k: Any = 0) -> Tracer:
+    x, shift = lift(v), operator.index(k)
+    if x.ndim == 2:
+        return _diagonal(x, shift)
+    if x.ndim != 1:
+        raise ValueError("Input must be 1- or 2-d.")
+    rows, above = _diagonals(_pad(x, (max(shift, 0), max(-shift, 0))))
+    return where(above == shift, rows, cast(0, x.dtype))
+
+
+@implements(np.fill_diagonal)
+def _fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
+    x, value = writable(a), lift(val)
+    if x.ndim != 2 or wrap or (value.dims and x.dims != value.dims * 2):
+        raise unsupported("this use of numpy.fill_diagonal", "use numpy.where")
+    assign(x, value, (_diagonals(x)[1] == 0).parts[0])
+
+
+def _ways_to_read(x: ir.Node) -> int:
+    """The chains of gathers under `x`. A kernel spells each out, so steps of a stencil multiply."""
+    nearest: dict[ir.Node, frozenset[ir.Node]] = {}
+    ways: dict[ir.Node, int] = {}
+    for node in ir.walk([x]):
+        if node.op == "gather":
+            nearest[node] = frozenset([node])
+            ways[node] = 1 + sum(ways[below] for below in nearest[node.args[0]])
+        else:
+            nearest[node] = frozenset().union(*(nearest[arg] for arg in node.args))
+    return sum(ways[node] for node in nearest[x])
+
+
+def _read_at(x: Tracer, axis: int, index: Tracer) -> Tracer:
+    """`take`, for indices that are known to be in bounds and lie along that axis already."""
+    if _ways_to_read(x.parts[0]) > _MOST_WAYS:
+        raise unsupported(
+            "so long a chain of rolled or padded arrays", "jit one step, and loop outside it"
+        )
+    indices = [index.parts[0] if i == axis else counter(x.dims, i) for i in range(x.ndim)]
+    return Tracer(x.dtype, tuple(graph.gather(part, indices) for part in x.parts))
+
+
+def _positions(x: Tracer, axis: int, length: Size) -> Tracer:
+    return Tracer(INT64, (counter((*x.dims[:axis], length, *x.dims[axis + 1 :]), axis),))
+
+
+def _number(size: Size) -> Tracer:
+    return Tracer(INT64, (graph.size_value(size),))
+
+
+@implements(np.roll)
+def _roll(a: Any, shift: Any, axis: Any = None) -> Tracer:
+    x = lift(a)
+    if axis is None:
+        return reshape(_roll(ravel(x), shift, 0), x.dims, copy=True)
+    axes = normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
+    shifts = list(shift) if np.ndim(shift) else [shift]
+    if 0 in x.dims:
+        return x.copy()
+    for i, j in np.broadcast(np.arange(len(shifts)), axes):
+        size = _number(x.dims[j])
+        index = _positions(x, j, x.dims[j]) - cast(lift(shifts[i]), INT64) % size
+        x = _read_at(x, j, where(index < 0, index + size, index))
+    return x.copy()
+
+
+@implements(np.pad)
+def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Tracer:
+    x = lift(array)
+    value = options.pop("constant_values", 0) if mode == "constant" else 0
+    modes = ("constant", "edge", "wrap", "reflect", "symmetric")
+    if mode not in modes or options or np.ndim(value) or isinstance(pad_width, dict):
+        raise unsupported("this use of numpy.pad", f"its modes are {', '.join(modes)}")
+    widths = np.broadcast_to(np.asarray(pad_width), (x.ndim, 2))
+    if widths.dtype.kind != "i":
+        raise TypeError("`pad_width` must be of integral type.")
+    if (widths < 0).any():
+        raise ValueError("index can't contain negative values")
+    fill = cast(operand(value), x.dtype)
+    for axis, (before, after) in enumerate(widths.tolist()):
+        if not before + after:
+            continue
+        size = x.dims[axis]
+        index, count = _positions(x, axis, before + size + after) - before, _number(size)
+        if size == 0 and mode == "constant":
+            x = broadcast_to(fill, (*x.dims[:axis], before + after, *x.dims[axis + 1 :]))
+            continue
+        source = index
+        if mode == "wrap":
+            source = index % count
+        elif mode in ("reflect", "symmetric"):
+            period = _number(sizes.maximum(2 * size - 2 * (mode == "reflect"), 1))
+            source = index % period
+            source = where(source < count, source, period - source - int(mode == "symmetric"))
+        inside = Tracer(INT64, (clamp(source.parts[0], size),))
+        x = _read_at(required(x, size - 1, _EMPTY_AXIS), axis, inside)
+        if mode == "constant":
+            x = where((index >= 0) & (index < count), x, fill)
+    return x.copy()
+
+
+@implements(np.tile)
+def _tile(A: Any, reps: Any) -> Tracer:
+    x, counts = lift(A), as_shape(reps)
+    return tiled(at_least(len(counts), x), (1,) * (x.ndim - len(counts)) + counts)
+
+
+def tiled(x: Tracer, counts: Sequence[Size]) -> Tracer:
+    pairs = list(zip(counts, x.dims, strict=True))
+    for count in counts:
+        x = required(x, count, Failure("ValueError", "negative dimensions are not allowed"))
+    spaced = expand_dims(x, tuple(range(0, 2 * x.ndim, 2)))
+    copies = broadcast_to(spaced, tuple(itertools.chain(*pairs)))
+    return reshape(copies, [count * size for count, size in pairs], copy=True)
+
+
+@implements(np.lib.stride_tricks.sliding_window_view)
+def _windows(x: Any, window_shape: Any, axis: Any = None) -> Tracer:
+    x, widths = lift(x), as_shape(window_shape)
+    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)
+    if len(widths) != len(axes) or any(not is_natural(width) for width in widths):
+        raise ValueError("window_shape must have a size of 0 or more for each axis")
+    shape = [*x.dims, *widths]
+    for number, width in zip(axes, widths, strict=True):
+        x = required(x, shape[number] - width, _LONG_WINDOW)
+        shape[number] -= width - 1
+    indices = [counter(tuple(shape), number) for number in range(x.ndim)]
+    for place, number in enumerate(axes, x.ndim):
+        indices[number] += counter(tuple(shape), place)
+    return read_only(rearranged(x, lambda part: graph.gather(part, indices)))
+
+
+@implements(np.meshgrid)
+def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+    if indexing not in ("xy", "ij"):
+        raise ValueError("Valid values for `indexing` are 'xy' and 'ij'.")
+    axes = list(range(len(xi)))
+    axes[:2] = axes[1::-1] if indexing == "xy" else axes[:2]
+    lines = [
+        expand_dims(ravel(x), [other for other in axes if other != axis])
+        for x, axis in zip(xi, axes, strict=True)
+    ]
+    shape = ir.broadcast_shapes(*(line.dims for line in lines))
+    grids = lines if sparse else [broadcast_to(line, shape) for line in lines]
+    return tuple(grid.copy() if copy else grid for grid in grids)
 
 
 @implements(np.select)

@@ -23,8 +23,12 @@ class Retrace(BaseException):
 
 
 class Recording:
-    def __init__(self, *, hides_sizes: bool = False) -> None:
+    def __init__(self, *, hides_sizes: bool = False, has_stand_ins: bool = False) -> None:
         self.hides_sizes = hides_sizes
+        # Whether the likes of numpy.zeros and float give tracers, whether the function names any
+        # of them, and whether it was refused for something that they might mend.
+        self.has_stand_ins = has_stand_ins
+        self.names_stand_ins = self.needs_stand_ins = False
         self.inputs: list[Input] = []
         self.captured: list[Any] = []
         self.operations = 0

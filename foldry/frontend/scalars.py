@@ -61,15 +61,15 @@ class Number(Tracer):
             self.demand_value(f"numpy.{ufunc.__name__} of this Python number")
         return Number(float, *super()._operate(ufunc, *operands).parts)
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and hasattr(self.kind, name):
             self.demand_value(f"{self.kind.__name__}.{name}")
-        super().__getattr__(name)
+        return super().__getattr__(name)
 
     def _needs_value(self, *args: Any) -> NoReturn:
         self.demand_value("reading the value of this number")
 
-    __hash__ = __repr__ = __format__ = __trunc__ = _needs_value
+    __hash__ = __repr__ = __format__ = __trunc__ = __round__ = item = _needs_value
 
 
 class Extent(Number):

@@ -15,10 +15,12 @@ from typing import Any
 import numpy as np
 
 from foldry.errors import is_library_file
-from foldry.frontend import converting, normalisers
+from foldry.frontend import converting, normalisers, stand_ins
 from foldry.frontend.operands import holds_tracer
+from foldry.frontend.recording import ACTIVE
 
 _NAMES = ("logsumexp", "softmax", "log_softmax")
+_STAND_INS = {*stand_ins.CONSTRUCTORS, *stand_ins.BUILTINS}
 
 
 def redirected(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,6 +33,9 @@ class _Redirector:
     def __init__(self, home: dict[str, Any] | None) -> None:
         self.home = home  # the traced function's module is followed even if it is installed
         self.copies: dict[FunctionType, Any] = {}
+        self.numpy, self.builtins = converting.FUNCTIONS, {}
+        if (recording := ACTIVE.get()) and recording.has_stand_ins:
+            self.numpy, self.builtins = self.numpy | stand_ins.CONSTRUCTORS, stand_ins.BUILTINS
 
     def visit(self, x: Any) -> Any:
         if isinstance(x, ModuleType) and x.__name__ in ("scipy", "scipy.special"):
@@ -57,8 +62,13 @@ class _Redirector:
         changed = {name: new for name, x in named.items() if (new := self.visit(x)) is not x}
         for name in (name for name, x in named.items() if x is np):
             attributes = set(_attributes_read(fn.__code__, name))
-            if None not in attributes and not attributes.isdisjoint(converting.FUNCTIONS):
-                changed[name] = _NumPy()
+            if None not in attributes and not attributes.isdisjoint(self.numpy):
+                changed[name] = _NumPy(self.numpy)
+        for name in (named.keys() & self.builtins.keys()) - fn.__globals__.keys():
+            if all(_calls(fn.__code__, name)):
+                changed[name] = self.builtins[name]
+        if (recording := ACTIVE.get()) and not _STAND_INS.isdisjoint(_names(fn.__code__)):
+            recording.names_stand_ins = True
         old_cells = fn.__closure__ or ()
         cells = tuple(map(self._cell, old_cells))
         if not changed and all(new is old for new, old in zip(cells, old_cells, strict=True)):
@@ -98,8 +108,11 @@ class _Package:
 
 
 class _NumPy:
+    def __init__(self, functions: dict[str, Callable[..., Any]]) -> None:
+        self._functions = functions
+
     def __getattr__(self, name: str) -> Any:
-        return converting.FUNCTIONS.get(name) or getattr(np, name)
+        return self._functions.get(name) or getattr(np, name)
 
 
 def _either(original: FunctionType) -> Callable[..., Any]:
@@ -110,21 +123,31 @@ def _either(original: FunctionType) -> Callable[..., Any]:
     return call
 
 
-def _attributes_read(code: CodeType, name: str) -> Iterator[str | None]:
-    """Of that global, with None for a use such as `xp is np`, which a stand-in would change."""
-    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
-    for step, following in itertools.pairwise(steps):
-        if step.opname == "LOAD_GLOBAL" and step.argval == name:
-            yield following.argval if following.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Those of the functions and comprehensions inside it too."""
+    yield from (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _attributes_read(constant, name)
+            yield from instructions(constant)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    return (step.argval for step in instructions(code) if step.opcode in dis.hasname)
+
+
+def _attributes_read(code: CodeType, name: str) -> Iterator[str | None]:
+    """Of that global, with None for a use such as `xp is np`, which a stand-in would change."""
+    for step, following in itertools.pairwise(instructions(code)):
+        if step.opname == "LOAD_GLOBAL" and step.argval == name:
+            yield following.argval if following.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
+
+
+def _calls(code: CodeType, name: str) -> Iterator[bool]:
+    """Whether each use of that global starts a call, which the low bit of its argument marks."""
+    for step in instructions(code):
+        if step.opname == "LOAD_GLOBAL" and step.argval == name:
+            yield bool((step.arg or 0) & 1)
 
 
 def _global_uses(code: CodeType) -> Iterator[tuple[str, str]]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opname.endswith("_GLOBAL"):
-            yield instruction.opname, instruction.argval
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _global_uses(constant)
+    return ((x.opname, x.argval) for x in instructions(code) if x.opname.endswith("_GLOBAL"))

@@ -16,7 +16,7 @@ from foldry.frontend.operands import from_input, lift, stored
 from foldry.frontend.recording import ACTIVE, MAX_NODES, Recording, Retrace, too_large
 from foldry.frontend.scalars import Number, is_by_value
 from foldry.frontend.scipy_spelling import redirected
-from foldry.frontend.tracer import Tracer
+from foldry.frontend.tracer import Ragged, Tracer
 from foldry.runtime import arrays
 from foldry.runtime.program import Interface
 from foldry.spec import Spec
@@ -59,10 +59,11 @@ def _trace(
     leaves, outline = trees.flatten((args, kwargs), is_leaf)
     names = list(_leaf_names(fn, outline))
     fixed = {number for number, leaf in enumerate(leaves) if not is_by_value(leaf)}
+    has_stand_ins = False
     for run in itertools.count(1):
         free = [number for number in range(len(leaves)) if number not in fixed]
         marks = (Fixed(leaf) if number in fixed else None for number, leaf in enumerate(leaves))
-        recording = Recording(hides_sizes=hides_sizes)
+        recording = Recording(hides_sizes=hides_sizes, has_stand_ins=has_stand_ins)
         token = ACTIVE.set(recording)
         try:
             tracers = [_argument(recording, names[number], leaves[number]) for number in free]
@@ -71,13 +72,15 @@ def _trace(
                 return graph
         except (Retrace, Exception):
             if not recording.abandoned:
-                raise
+                if has_stand_ins or not (recording.names_stand_ins and recording.needs_stand_ins):
+                    raise
+                has_stand_ins = True
         finally:
             ACTIVE.reset(token)
         if recording.needs_sizes:
             break
         fixed.update(free[number] for number in recording.needed_inputs)
-        if run == _PATIENT_RUNS:
+        if run >= _PATIENT_RUNS:
             fixed.update(number for number in free if arrays.is_number(leaves[number]))
     return None
 
@@ -107,6 +110,8 @@ def _record(
 
 
 def _is_result(x: Any) -> bool:
+    if isinstance(x, Ragged):
+        raise x.refusal
     if isinstance(x, Tracer) or arrays.is_array(x):
         return True
     if not isinstance(x, (tuple, list, dict, *_CONSTANTS)):

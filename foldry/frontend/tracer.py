@@ -6,6 +6,7 @@ back through its dispatch protocols, to whichever module here `implements` it.
 
 from __future__ import annotations
 
+import builtins
 import operator
 import weakref
 from collections.abc import Callable, Iterator
@@ -77,6 +78,7 @@ def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[[Tracer, Any], Tracer], ...]:
 
 def _needs_value(what: str, advice: str = "") -> Callable[..., NoReturn]:
     def method(self: Tracer, /, *args: Any, **kwargs: Any) -> NoReturn:
+        self.recording.needs_stand_ins = True
         self.demand_value(what, advice)
 
     return method
@@ -89,10 +91,23 @@ class Memory(NamedTuple):
     aliases: list[weakref.ref[Tracer]]
 
 
+class Origin(NamedTuple):
+    """How a view that NumPy never copies follows its base, and how the base follows it."""
+
+    read: Callable[[], Tracer]
+    write: Callable[[Tracer], None] | None
+
+
+class Ragged:
+    """An operand whose size depends on the data. Tracers leave their operations with it to it."""
+
+    refusal: Exception  # for returning it: names the line that made it
+
+
 class Tracer:
     """A NumPy type, and nodes: two for a complex array, and of float32 for 16-bit floats."""
 
-    __slots__ = ("__weakref__", "dtype", "memory", "parts", "recording")
+    __slots__ = ("__weakref__", "dtype", "memory", "origin", "parts", "recording")
     __array_priority__ = 1000
 
     weak_type: type | None = None  # int or float, in a stand-in for a Python number
@@ -100,6 +115,7 @@ class Tracer:
     def __init__(self, dtype: DType, parts: Parts) -> None:
         self.dtype, self.parts = dtype, parts
         self.memory: Memory | None = None
+        self.origin: Origin | None = None
         self.recording = recording.current()
         self.recording.operations += 1
         if self.recording.operations > recording.MAX_NODES:
@@ -136,10 +152,12 @@ class Tracer:
         self.demand_value(f"mixing this Python int with an array of {dtype}")
 
     def _operate(self, ufunc: np.ufunc, *operands: Any) -> Tracer:
-        result: Tracer = _dispatch(np.ufunc.__call__, ufunc, *operands)
+        result: Tracer = self.__array_ufunc__(ufunc, "__call__", *operands)
         return result
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if any(isinstance(x, Ragged) for x in inputs):
+            return NotImplemented
         if getattr(np.ufunc, method) not in _IMPLEMENTATIONS:
             raise unsupported(f"numpy.{ufunc.__name__}.{method}")
         return _dispatch(getattr(np.ufunc, method), ufunc, *inputs, **kwargs)
@@ -149,8 +167,11 @@ class Tracer:
             self.demand_value(f"{function.__module__}.{function.__name__}")
         return _dispatch(function, *args, **kwargs)
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         if name == "parts":  # taken away by a write to an alias
+            if self.origin:
+                self.parts = self.origin.read().parts
+                return self.parts
             raise unsupported(
                 "using an array after another view of its memory was changed in place",
                 "write `a = a + b` for `a += b`",
@@ -193,13 +214,14 @@ class Tracer:
         return self._operate(np.conjugate, self) if self.dtype.kind == "c" else self
 
     __bool__ = _needs_value("branching on the values of a traced array", "use numpy.where")
-    __int__ = __index__ = __float__ = __complex__ = __round__ = item = tolist = _needs_value(
+    __int__ = __index__ = __float__ = __complex__ = tolist = _needs_value(
         "turning a traced array into Python numbers", "return it, and convert the result"
     )
     __array__ = _needs_value(
         "turning a traced array into a NumPy array",
         "leave out numpy.asarray, join lists with numpy.stack, write numpy.take(table, i) for "
-        "table[i], and import SciPy's softmax family at the top of the file or use "
+        "table[i] and x.astype(t) for t(x), make an array to fill with numpy.zeros_like(x, "
+        "shape=...), and import SciPy's softmax family at the top of the file or use "
         "foldry.logsumexp, foldry.softmax and foldry.log_softmax",
     )
 
@@ -234,3 +256,10 @@ class Tracer:
     all, any, dot, clip, round = map(_method, (np.all, np.any, np.dot, np.clip, np.round))
     astype, copy, take = map(_method, (np.astype, np.copy, np.take))
     ravel, squeeze, swapaxes = map(_method, (np.ravel, np.squeeze, np.swapaxes))
+    repeat, diagonal, trace = map(_method, (np.repeat, np.diagonal, np.trace))
+    item, __round__ = _method(np.ndarray.item), _method(builtins.round)
+
+    def fill(self, value: Any) -> None:
+        if np.ndim(value):
+            raise ValueError("setting an array element with a sequence.")
+        self[...] = value

@@ -16,7 +16,7 @@ from foldry.errors import unsupported
 from foldry.frontend.aliasing import alias
 from foldry.frontend.operands import check_broadcasts, lift
 from foldry.frontend.scalars import as_shape, shown
-from foldry.frontend.tracer import Tracer, implements
+from foldry.frontend.tracer import Origin, Tracer, implements
 from foldry.runtime.program import Failure
 from foldry.sizes import Shape, Size
 
@@ -47,7 +47,12 @@ def _order_after(rearrange: Callable[..., Any]) -> Callable[..., Tracer]:
     def traced(a: Any, *args: Any, **kwargs: Any) -> Tracer:
         x = lift(a)
         numbered = np.lib.stride_tricks.as_strided(np.empty(1), (1,) * x.ndim, range(x.ndim))
-        return permuted(x, rearrange(numbered, *args, **kwargs).strides)
+        order = rearrange(numbered, *args, **kwargs).strides
+        view, back = permuted(x, order), [order.index(axis) for axis in range(x.ndim)]
+        if view.memory:
+            write = functools.partial(operator.setitem, x, ...)
+            view.origin = Origin(lambda: permuted(x, order), lambda new: write(permuted(new, back)))
+        return view
 
     return traced
 
@@ -98,15 +103,22 @@ def flip(m: Any, axis: Any = None) -> Tracer:
     return rearranged(x, lambda part: graph.view(part, x.dims, sources))
 
 
+implements(np.flipud)(lambda m: flip(m, 0))
+implements(np.fliplr)(lambda m: flip(m, 1))
+
+
 @implements(np.broadcast_to)
 def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Tracer:
     x, target = lift(array), as_shape(shape)
     if any(isinstance(size, int) and size < 0 for size in target):
         raise ValueError("all elements of broadcast shape must be non-negative")
     check_broadcasts(x.dims, target)
-    result = rearranged(x, lambda part: graph.broadcast_to(part, target))
-    result.memory = result.memory and result.memory._replace(writable=False)
-    return result
+    return read_only(rearranged(x, lambda part: graph.broadcast_to(part, target)))
+
+
+def read_only(view: Tracer) -> Tracer:
+    view.memory = view.memory and view.memory._replace(writable=False)
+    return view
 
 
 @implements(np.reshape)

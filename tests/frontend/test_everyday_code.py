@@ -74,7 +74,7 @@ def test_an_update_reaches_every_name_of_an_array(agrees, sample, same):
     agrees(fn, sample((3, 4)))
 
 
-@pytest.mark.parametrize("view", [lambda y: y[0, 0, ...], lambda y: np.einsum("ij->ji", y)])
+@pytest.mark.parametrize("view", [lambda y: y.reshape(-1), lambda y: np.einsum("ij->ji", y)])
 def test_a_view_is_never_stale(traced, sample, view):
     def fn(x):
         y = x * 2

@@ -136,20 +136,20 @@ def writes_view_of_argument(x):
 
 
 def writes_numpy_array(x):
-    total = np.zeros(4)
+    total = np.arange(4.0)
     total += x[0]
 
 
 def reads_stale_view(x):
     y = x + 1
-    view = y.T
+    view = y.reshape(-1)
     y += 1
     return view
 
 
 def reads_stale_base(x):
     y = x + 1
-    view = y[0]
+    view = y.ravel()
     view += 1
     return y
 

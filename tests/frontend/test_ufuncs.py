@@ -135,7 +135,7 @@ def test_conveniences(agrees, sample, fn, dtype):
         (lambda x: np.mean([x.sum(), x.max()]), "numpy.stack"),
         (lambda x: np.linalg.norm((x.sum(), x.max())), "numpy.stack"),
         (lambda x: x if x.sum() > 0 else -x, "numpy.where"),
-        (lambda x: float(x.sum()), "Python numbers"),
+        (lambda x: int(x.sum()), "Python numbers"),
         (lambda x: x[x > 0], "boolean mask"),
         (lambda x: x.astype(object), "type object"),
     ],

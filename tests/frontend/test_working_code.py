@@ -1,0 +1,132 @@
+"""Idioms of scientific and machine-learning code, beside NumPy."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+import foldry
+
+
+def updates_views(x):
+    y = x * 2
+    row, turned = y[1], y.T
+    y[:, 0] += 1
+    y[1:, None, ::2] *= 3
+    turned[2] -= y[:, 0]
+    row += 5
+    y[0], y[2] = y[2], y[0]
+    return y, row, turned
+
+
+def accumulates(x):
+    total, table = np.zeros(x.shape[1]), np.empty((len(x), 2))
+    for k in range(2):
+        total += x[k]
+        table[:, k] = (x - k).max(1)
+    return total, table
+
+
+def writes_by_mask_and_label(x):
+    y, labels = x + 0, x.argmax(1)
+    y[y > 1] *= 2
+    y[np.asarray(y.max() > 99)] = 0
+    y[np.arange(len(y)), labels] -= 1
+    np.fill_diagonal(y, 7)
+    return y, np.eye(x.shape[1])[labels]
+
+
+def selects(x):
+    high, rows = x > 0, x[:, 0] >= x[:, 0].mean()
+    return (
+        (x[high].mean(), np.std(x[high], ddof=1), x[high].min(), x[x > 99].sum(keepdims=True)),
+        (x[rows].mean(0), x[rows].max(), x[rows].sum(1).var(), x[rows, 1].sum()),
+        np.abs(x.max() * x[high] - (x * x)[high]).sum(),
+    )
+
+
+CASES = [
+    updates_views,
+    accumulates,
+    writes_by_mask_and_label,
+    selects,
+    lambda x: x[x > 99].max(),
+    lambda x: (round(x.mean(), 2), round(x.max()), x * float(x.max()), x * x.mean().item()),
+    lambda x: (x / max(x.std(), 1e-6), min(x.max(), x.min(), 0)),
+    lambda x: (np.roll(x, 7), np.roll(x, -1, 1), np.roll(x, (1, 9), (0, 1)), np.roll(x[:0], 1)),
+    lambda x: (np.trace(x), x.trace(1), x.diagonal(-1), x.diagonal(99), np.diag(x[0], 1)),
+    lambda x: (np.diag(x[0], -2), np.tile(x, (2, 1, 2)), np.fliplr(x), np.flipud(x)),
+    lambda x: [np.pad(x, ((1, 9), (6, 0)), m) for m in ("edge", "wrap", "reflect", "symmetric")],
+    lambda x: (np.pad(x, 1, constant_values=3), sliding_window_view(x, (2, 3)).mean((2, 3))),
+    lambda x: (np.cov(x), np.cov(x[0], bias=True), np.corrcoef(x[0], x[1]), np.cov(x, rowvar=0)),
+    lambda x: (np.trapezoid(x), np.trapezoid(x, x[:, 0], axis=0), np.gradient(x, 0.5)),
+    lambda x: (np.cross(x[:, :3], x[0, 1:4]), np.polyval([1, 2], x), np.meshgrid(x[0], x[:, 0])),
+    lambda x: (np.column_stack([x, x[:, 0]]), np.append(x, x[0]), x * np.array_equal(x, x)),
+]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int16"])
+@pytest.mark.parametrize("fn", CASES)
+def test_agrees_with_numpy(agrees, sample, fn, dtype):
+    if dtype == "int16" and "item" in fn.__code__.co_names:
+        dtype = "float64"  # only floats stand for Python numbers
+    agrees(fn, sample((4, 5), dtype))
+
+
+def stencil(x):
+    y = np.roll(x, 1, 0) + np.pad(x, ((0, 0), (1, 0)))[:, 1:]
+    y[:, 2] += 1
+    y[-1] = 0
+    return y.sum(1), np.trace(y), y[y > 0].mean(), sliding_window_view(y, 2, 0).max(-1)
+
+
+@pytest.mark.parametrize("fn", [updates_views, accumulates, writes_by_mask_and_label, stencil])
+def test_kernels_agree(sample, fn):
+    x = sample((40, 50), "float64")
+    for got, wanted in zip(foldry.jit(fn)(x), fn(x), strict=True):
+        np.testing.assert_allclose(got, wanted, 1e-12, 1e-12, strict=True)
+
+
+def test_a_write_to_a_named_axis_checks_its_index(sample):
+    def fn(x):
+        y = x * 2
+        y[3] = 0
+        return y
+
+    module = foldry.compile(foldry.trace(fn, foldry.Spec(("n", 2))))
+    x = sample((5, 2))
+    np.testing.assert_array_equal(module(x), fn(x))
+    with pytest.raises(IndexError):
+        module(x[:3])
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: len(x[x > 0]), lambda x: x[x > 0] + x[x < 0], lambda x: x[x > 0] * x[0]]
+)
+def test_a_selection_never_shows_a_wrong_size(sample, fn):
+    with pytest.raises(foldry.UnsupportedError, match="boolean mask"):
+        foldry.trace(lambda x: np.sum(fn(x)), sample((4, 5)))
+
+
+def test_a_long_chain_of_rolls_is_refused_before_it_is_compiled(sample):
+    def diffuse(u):
+        for _ in range(50):
+            u = np.roll(u, 1) + np.roll(u, -1)
+        return u
+
+    with pytest.raises(foldry.UnsupportedError, match="loop outside"):
+        foldry.jit(diffuse)(sample(100))
+
+
+def test_dicts_keep_their_defaults():
+    class Doubled(dict):
+        def __getitem__(self, key):
+            return 2 * super().__getitem__(key)
+
+    fused, x = foldry.jit(lambda x, d: x.sum() * d["a"] + d["b"]), np.ones(3)
+    for _ in range(3):
+        assert fused(x, defaultdict(float, a=2)) == fused(x, Counter(a=2)) == 6
+        assert fused(x, defaultdict(lambda: 1.0, a=2)) == 7
+        assert fused(x, {"a": 2, "b": 1}) == 7
+        assert fused(x, Doubled(a=2, b=1)) == 14
