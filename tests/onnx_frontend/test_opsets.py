@@ -1,4 +1,4 @@
-"""Every opset beside ONNX Runtime. Graphs run in the reference evaluator, to be quick."""
+"""Every opset beside ONNX Runtime. Versions that mean the same share their compiled kernels."""
 
 import itertools
 
@@ -7,7 +7,7 @@ import pytest
 
 onnx = pytest.importorskip("onnx", minversion="1.24")
 
-from foldry.compiler import reference  # noqa: E402
+import foldry  # noqa: E402
 from foldry.frontend.onnx import from_onnx  # noqa: E402
 
 REDUCTIONS = "Sum Mean Max Min Prod L1 L2 LogSum LogSumExp SumSquare".split()  # noqa: SIM905
@@ -21,7 +21,8 @@ def agrees(model, onnx_runtime, assert_close):
         kind = onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(x.dtype))
         text = f"({kind.lower()}[a, b, c] x) => ({outputs}) {{ {body} }}"
         made = model(text, opset, **initializers)
-        actual = reference.run(from_onnx(made), [x])
+        actual = foldry.compile(from_onnx(made))(x)
+        actual = list(map(np.asarray, actual if isinstance(actual, tuple) else [actual]))
         assert_close(actual, onnx_runtime(made, x), f"{body} in opset {opset}")
 
     return check
@@ -103,4 +104,4 @@ def test_group_norm_scales_groups_and_later_channels(model, assert_close, opset,
     groups = X.reshape(2, 2, 6)
     standard = (groups - groups.mean(2)[..., None]) / np.sqrt(groups.var(2)[..., None] + 1e-5)
     expected = (standard * scale[:, None] + bias[:, None]).reshape(X.shape)
-    assert_close(reference.run(from_onnx(made), [X]), [expected])
+    assert_close([foldry.compile(from_onnx(made))(X)], [expected])

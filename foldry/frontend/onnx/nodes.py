@@ -8,7 +8,7 @@ import onnx
 
 from foldry.dtypes import FLOAT32, HALVES, DType
 from foldry.errors import UnsupportedError, unsupported
-from foldry.frontend.onnx import elementwise, reductions, shapes  # noqa: F401  (they define)
+from foldry.frontend.onnx import elementwise, losses, reductions, shapes  # noqa: F401
 from foldry.frontend.onnx.operators import OPERATORS
 from foldry.frontend.onnx.values import Value, array_from, items_of, traced
 from foldry.frontend.operands import promote

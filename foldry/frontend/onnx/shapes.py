@@ -23,6 +23,7 @@ from foldry.frontend.onnx.values import (
     whole_numbers,
 )
 from foldry.frontend.operands import is_inexact, lift
+from foldry.frontend.rearranging import tiled
 from foldry.frontend.tracer import Tracer
 from foldry.runtime.program import Failure
 from foldry.sizes import Shape, Size
@@ -99,10 +100,7 @@ def _expand(x: Tracer, *, shape: Sequence[Size]) -> Tracer:
 def _tile(x: Tracer, *, repeats: Sequence[Size]) -> Tracer:
     if len(repeats) != x.ndim:
         raise ValueError(f"repeats must have {x.ndim} elements, not {len(repeats)}")
-    pairs = list(zip(repeats, x.dims, strict=True))
-    spaced = views.expand_dims(x, tuple(range(0, 2 * x.ndim, 2)))
-    copies = _broadcast(spaced, tuple(itertools.chain(*pairs)))
-    return views.reshape(copies, [count * size for count, size in pairs])
+    return tiled(x, repeats)
 
 
 @defines("Reshape")
@@ -203,6 +201,19 @@ def _window(x: Tracer, axis: int, start: Size, length: Size) -> Tracer:
 def _gather(x: Tracer, indices: Tracer, *, axis: int) -> Tracer:
     number = number_in(indices)  # a constant index makes a view
     return _along(x, axis, indices if number is None else number)
+
+
+@defines("Trilu")
+def _trilu(x: Tracer, k: Any = 0, *, upper: int) -> Any:
+    return (np.triu if upper else np.tril)(x, k)
+
+
+@defines("GatherND")
+def _gather_nd(x: Tracer, indices: Tracer, *, batch_dims: int = 0) -> Tracer:
+    (depth,) = whole_numbers(indices.dims[-1:], "index tuples")
+    shape = indices.dims[:-1]
+    batch = [Tracer(INT64, (counter(shape, axis),)) for axis in range(batch_dims)]
+    return getitem(x, (*batch, *(getitem(indices, (..., axis)) for axis in range(depth))))
 
 
 @defines("GatherElements")
