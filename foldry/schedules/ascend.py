@@ -12,8 +12,8 @@ from foldry.compiler.ir import Node
 from foldry.compiler.kernel import Kernel, stages
 from foldry.compiler.nest import Loop, Nest, Operand, specialise
 from foldry.compiler.splitting import CHUNKS, chunking, split
-from foldry.dtypes import FLOAT32, FLOAT64
-from foldry.runtime.ascend.products import BLOCK_BYTES, Product
+from foldry.dtypes import FLOAT32, FLOAT64, INT32
+from foldry.runtime.ascend.products import BLOCK_BYTES, PRODUCTS, Product
 from foldry.runtime.ascend.program import Arrangement
 from foldry.runtime.ascend.tiling import LEAST_STEPS
 from foldry.runtime.geometry import SHORT, Geometry
@@ -24,7 +24,9 @@ from foldry.schedules.cpu import CpuSchedule
 from foldry.sizes import Size
 
 TILES = (8192, 4096, 2048, 1024, 512, 256)
+LEVELS = (8, 12, 32)  # a tree with n of them keeps n partial states, and merges under 2 ** n
 STATES_A_BLOCK = BLOCK_BYTES // 4
+_STATES_FOR_ANY_PRODUCT = STATES_A_BLOCK * max(product.cores for product in PRODUCTS)
 LEAST_CHUNK = 64  # reduced elements: the states in the workspace then add a few per cent of traffic
 
 
@@ -39,6 +41,7 @@ class AscendSchedule:
     scalar: tuple[int, ...] = ()  # operands whose rows overlap or run backwards, which DMA cannot
     long_rows: bool = False  # resident rows get more of the buffer, and their weights none
     nested: bool = True  # the operands of nested reductions stay in the buffer, as far as they fit
+    nested_levels: int = LEVELS[-1]  # of the tree that sums a nested reduction
 
     def __post_init__(self) -> None:
         if self.vector not in ("kept", "reduced"):
@@ -97,13 +100,23 @@ def facts(geometry: Geometry, schedule: AscendSchedule) -> Facts:
         short = role > Role.REDUCED and extent <= SHORT
         fixed = tuple(stride if stride in known else None for stride in strides)
         loops.append(LoopFacts(int(role), extent if short else None, fixed))
-    longest = None
-    if schedule.split:
-        longest = max(
-            geometry.of(Role.REDUCED),
-            key=lambda n: geometry.loops[n].extent / _chunk_multiple(n, tiled),
-        )
-    return Facts(tuple(loops), len(geometry.gathered), geometry.reach < COMPACT_REACH, longest)
+    cut = _split_loop(geometry, tiled) if schedule.split else None
+    return Facts(tuple(loops), len(geometry.gathered), geometry.reach < COMPACT_REACH, cut)
+
+
+def _split_loop(geometry: Geometry, tiled: Tiled) -> int:
+    """The one with the most chunks, unless one that lies outside the kept loops has enough.
+
+    Chunks of that one follow each other through memory, so a map can be cut almost anywhere.
+    """
+    reduced, lane = geometry.of(Role.REDUCED), geometry.loops[tiled.lane]
+    outermost = geometry.loops[reduced[0]]
+    pairs = zip(outermost.strides, lane.strides, strict=True)
+    outside = all(abs(down) > abs(along) for down, along in pairs if down and along)
+    states = outermost.extent * geometry.count(Role.KEPT)
+    if outside and tiled.column == reduced[-1] != reduced[0] and states >= _STATES_FOR_ANY_PRODUCT:
+        return reduced[0]
+    return max(reduced, key=lambda n: geometry.loops[n].extent / _chunk_multiple(n, tiled))
 
 
 def _chunk_multiple(loop: int, tiled: Tiled) -> int:
@@ -164,24 +177,22 @@ def passes(kernel: Kernel, assumed: Facts, schedule: AscendSchedule, product: Pr
     if assumed.split is None:
         return Passes([(nest, tiled)])
     nests, _ = split(nest, assumed.split)
-    wide = nests[-1].operands[len(nest.operands) :]
     kept, reduced = (sizes.product(nest.loops[n].extent for n in nest.of(role)) for role in Role)
-    # A chunk has a block of states to itself at least, in the narrowest of their types.
-    a_block = BLOCK_BYTES // min(4, *(x.dtype.itemsize for x in wide))
-    pitch = sizes.maximum(kept, a_block)
-    states, workspace = _own_states(wide, kept, pitch)
+    pitch = sizes.maximum(kept, STATES_A_BLOCK)  # so that a few states do not tie cores together
+    states, workspace = _own_states(nests[-1].operands[len(nest.operands) :], kept, pitch)
     nests = [_with_states(each, len(nest.operands), states) for each in nests]
 
     # Rounding the chunk up can halve their number, so ask for two blocks of states a core.
     extent, multiple = nest.loops[assumed.split].extent, _chunk_multiple(assumed.split, tiled)
-    wanted = sizes.ceil_divide(2 * a_block, pitch) * product.cores
+    wanted = sizes.ceil_divide(2 * STATES_A_BLOCK, pitch) * product.cores
     derived = chunking(extent, wanted, most=reduced // LEAST_CHUNK, multiple=multiple)
     if window := nests[-1].window:
         # The map leaves no states, so its chunks can be short enough for every core in two waves.
         strip, strips = sizes.symbol("strip"), sizes.symbol("strips")
+        narrowest = min(store.value.dtype.itemsize for store in nests[-1].stores)
         wanted_strip = extent // (3 * product.cores * multiple) * multiple
         derived += (
-            ("strip", sizes.maximum(wanted_strip, max(multiple // 2, 1))),
+            ("strip", sizes.maximum(wanted_strip, min(multiple, BLOCK_BYTES // narrowest))),
             ("strips", sizes.ceil_divide(extent, strip)),
         )
         loops = (*nests[-1].loops[:-1], Loop(Role.KEPT, strips))
@@ -191,11 +202,12 @@ def passes(kernel: Kernel, assumed: Facts, schedule: AscendSchedule, product: Pr
 
 
 def _own_states(states: Sequence[Operand], kept: Size, pitch: Size) -> tuple[list[Operand], Size]:
-    """The workspace's arrays in float32, each starting on a block, and the bytes of them all."""
+    """The workspace's arrays, each starting on a block, and the bytes of them all."""
     placed = []
     nbytes: Size = 0
     for state in states:
         dtype = FLOAT32 if state.dtype == FLOAT64 else state.dtype
+        dtype = INT32 if dtype.itemsize < 4 else dtype  # more to a block would make cuts coarse
         per_chunk = state.strides[-1] != 0
         strides = (*state.strides[:-1], pitch if per_chunk else 0)
         placed.append(Operand(dtype, sizes.symbol(WORKSPACE) + nbytes, strides))
@@ -205,9 +217,19 @@ def _own_states(states: Sequence[Operand], kept: Size, pitch: Size) -> tuple[lis
 
 
 def _with_states(nest: Nest, first: int, states: list[Operand]) -> Nest:
-    def narrowed(node: Node) -> Node:
+    operands = (*nest.operands[:first], *states)
+
+    def retyped(node: Node) -> Node:
         if node.op in ("load", "part") and node.dtype == FLOAT64:
             return Node(node.op, node.args, FLOAT32, (), node.attr)
+        if node.op == "load" and node.attr.operand >= first:
+            return ir.cast(
+                Node("load", (), operands[node.attr.operand].dtype, (), node.attr), node.dtype
+            )
         return node
 
-    return dataclasses.replace(nest, operands=(*nest.operands[:first], *states)).rewritten(narrowed)
+    values = (
+        value if place.operand < first else ir.cast(value, operands[place.operand].dtype)
+        for (place, *_), value in zip(nest.stores, ir.rewrite(nest.values, retyped), strict=True)
+    )
+    return dataclasses.replace(nest, operands=operands).with_values(values)

@@ -17,7 +17,7 @@ from foldry.runtime.geometry import Geometry
 from foldry.runtime.program import Role
 from foldry.runtime.variant import Facts
 from foldry.schedules import ascend
-from foldry.schedules.ascend import LEAST_CHUNK, TILES, AscendSchedule, tiled_loops
+from foldry.schedules.ascend import LEAST_CHUNK, LEVELS, TILES, AscendSchedule, tiled_loops
 from foldry.sizes import Size
 
 # Smaller inputs are a tile or so a core. They all get the first candidate, and so share its code.
@@ -81,7 +81,11 @@ def fit(
         rows, columns = geometry.loops[tiled.row], geometry.loops[tiled.column]
         pairs = enumerate(zip(rows.strides, columns.strides, strict=True))
         scalar = [n for n, (down, along) in pairs if along == 1 and 0 != down < columns.extent]
-    schedule = dataclasses.replace(wanted, split=split, scalar=tuple(scalar), long_rows=False)
+    trips = max((geometry.count(role) for role in geometry.roles if role > Role.REDUCED), default=0)
+    levels = next((n for n in LEVELS if 0 < trips < 2**n), LEVELS[-1])
+    schedule = dataclasses.replace(
+        wanted, split=split, scalar=tuple(scalar), long_rows=False, nested_levels=levels
+    )
     if schedule.rows == "resident":
         nest, _ = ascend.tiled_nest(kernel, ascend.facts(geometry, schedule), schedule)
         words = variant.loop_words(geometry)
@@ -101,6 +105,9 @@ def needs(
     nest, tiled = ascend.tiled_nest(kernel, assumed, schedule)
     if schedule.rows == "resident":
         yield _spare_room(nest, schedule, product)
+    for role in sorted({loop.role for loop in nest.loops if loop.role > Role.REDUCED}):
+        trips = sizes.product(nest.loops[n].extent for n in nest.of(role))
+        yield 2**schedule.nested_levels - 1 - trips
     for number, operand in enumerate(nest.operands):
         if tiled.row is not None and number not in schedule.scalar:
             down, along = operand.strides[tiled.row], operand.strides[tiled.column]

@@ -119,6 +119,15 @@ def test_nested_operands_stay_in_the_buffer_where_they_fit(centres, depth, all_f
     assert launch.loaded[1] < lane_tiles * c.nbytes / 1.5
 
 
+def test_a_saved_nested_sum_takes_any_depth(tmp_path):
+    specs = foldry.Spec((5, "depth"), "float32"), foldry.Spec((3, "depth"), "float32")
+    compiled(nearest, *specs).save(tmp_path / "m.foldry")
+    module, rng = foldry.load(tmp_path / "m.foldry"), np.random.default_rng(0)
+    for depth in (255, 256, 4096):
+        x, c = (rng.integers(-9, 9, (n, depth)).astype("f4") for n in (5, 3))
+        np.testing.assert_array_equal(module(x, c), nearest(x, c))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_strided_operands_move_by_dma(dtype):
     x = matrix.sample(np.random.default_rng(0), (5, 900), dtype)[:, ::3]

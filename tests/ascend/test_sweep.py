@@ -40,7 +40,8 @@ def figures(launches):
         (Case("softmax", (2796, 698), 0, "float16"), 2),  # and too few blocks of columns
         (Case("softmax", (53, 7, 5182), 1, "float16"), 1),  # in two bands
         (Case("rms_norm", (48, 32_768), 1), 1),  # long rows, without their weights
-        (Case("standardise", (77, 11, 1500), (0, 2), "float16", "cropped"), 2),
+        (Case("standardise", (21, 41, 1045), (0, 2), layout="cropped"), 2),
+        (Case("any", (22, 29, 985), (0, 2), "int16"), 1),
         (Case("sum", (70, 70, 70), (0, 1, 2), "int16", "cropped", "950PR_9579"), 1),
         (Case("norm", (2000, 300), 0, "bfloat16", "transposed", "910B4"), 1),
     ],

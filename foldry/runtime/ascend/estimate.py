@@ -70,7 +70,7 @@ class _Trips:
             for n in (sample, sample + 1)
         )
         following[sample + 1 == taken[which]] = trips[trips > 0]
-        counter = start[which] + this * step[which]
+        counter = start[which] + (this + following - 1) // 2 * step[which]
         return self.picked(which, following - this, **{loop.counter: counter})
 
 

@@ -26,7 +26,7 @@ from foldry.runtime.ascend.products import Product
 from foldry.runtime.ascend.program import Constant, Counted, Given, Grid, Span, TileProgram
 from foldry.runtime.ascend.tiling import LEAST_STEPS
 from foldry.runtime.program import Role
-from foldry.schedules.ascend import AscendSchedule, Tiled
+from foldry.schedules.ascend import LEVELS, AscendSchedule, Tiled
 from foldry.sizes import Size, symbol
 from foldry.targets.ascend import describing
 from foldry.targets.ascend.legalising import KEEP, Folding, held_as, instruction_for, legalise
@@ -34,7 +34,7 @@ from foldry.targets.ascend.residency import Residency
 from foldry.targets.ascend.transfers import LANES, STEPS, Frame, Transfers
 from foldry.targets.ascend.writing import Writer
 
-STACK_LEVELS = 32  # partial states of a tree, which can then merge 2 ** 32 tiles
+_CHAIN = 32  # states that may be added one after another, for no more roundings than a tree has
 _SCALARS = ("const", "given")
 
 
@@ -55,7 +55,7 @@ class _Lowering:
         self, nest: Nest, tiled: Tiled, schedule: AscendSchedule, product: Product
     ) -> None:
         self.nest, self.tiled, self.capacity = nest, tiled, schedule.tile
-        self.code = Writer()
+        self.code, self.nested_levels = Writer(), schedule.nested_levels
         self.moves = Transfers(self.code, nest, tiled, schedule)
         self.residency = Residency(self.moves, schedule, product)
 
@@ -160,7 +160,7 @@ class _Lowering:
         self._hoist([field for fold in folds for field in fold.args], lanes)
         whole = Frame(self.code.let("area", LANES * STEPS), self.capacity, lanes=lanes)
         early = {fold: fold.attr[0].rounds or _plain(fold.attr[0]) is not None for fold in folds}
-        totals = {f: self._total(f.attr[0], lanes if early[f] else whole) for f in folds}
+        totals = {f: _Total(self, f.attr[0], lanes if early[f] else whole) for f in folds}
         with self._tiles(lanes) as tile:
             keep = self._real_steps(tile)
             for fold in folds:
@@ -178,9 +178,9 @@ class _Lowering:
         folding, role = fold.attr
         self._hoist(fold.args, frame)
         trips = self._trips(role, frame)
-        if isinstance(trips, int) and trips <= STACK_LEVELS:  # no more roundings than a tree may
+        if isinstance(trips, int) and trips <= _CHAIN:
             folding = folding._replace(rounds=False)
-        total = self._total(folding, frame)
+        total = _Total(self, folding, frame, self.nested_levels)
         with self._stepping(self._ranges(role, frame), frame) as step:
             total.add(self._evaluate(fold.args, step), step.number)
         self._finish(fold, total.finish(trips), frame)
@@ -188,9 +188,6 @@ class _Lowering:
     def _finish(self, fold: Node, state: Sequence[Span], frame: Frame) -> None:
         frame.known[fold] = state[0]
         frame.known.update(zip(graph.parts(fold), state, strict=True))
-
-    def _total(self, folding: Folding, frame: Frame) -> "_Total":
-        return _Total(self, folding, Frame(frame.length, frame.capacity))
 
     def _real_steps(self, tile: Frame) -> Span:
         assert self.tiled.step is not None
@@ -327,11 +324,14 @@ class _Total:
     One that rounds works as a binary counter: place p of its stack holds 2 ** p trips.
     """
 
-    def __init__(self, lowering: _Lowering, folding: Folding, frame: Frame) -> None:
+    def __init__(
+        self, lowering: _Lowering, folding: Folding, frame: Frame, levels: int = LEVELS[-1]
+    ) -> None:
+        frame = Frame(frame.length, frame.capacity)
         self.lowering, self.code, self.folding, self.frame = lowering, lowering.code, folding, frame
         self.state = lowering.apply(folding.empty, {}, frame)
         self.stacks = [
-            self.code.allocate(self.code.type_of(field), STACK_LEVELS * frame.capacity, 0)
+            self.code.allocate(self.code.type_of(field), levels * frame.capacity, 0)
             for field in (self.state if folding.rounds else ())
         ]
 

@@ -13,7 +13,7 @@ from foldry.schedules.ascend import AscendSchedule
 from foldry.schedules.ascend_rule import lane_multiple
 from foldry.sizes import Size
 from foldry.targets.ascend.legalising import held_as
-from foldry.targets.ascend.transfers import LANES, STEPS, Frame, Transfers
+from foldry.targets.ascend.transfers import STEPS, Frame, Transfers
 
 
 class Residency:
@@ -87,8 +87,9 @@ class Residency:
     def _nested(self, load: Node, loops: list[int], tile: Frame) -> Span:
         assert tile.lanes is not None
         code, (length, capacity) = self.code, self.moves.extent(loops, tile)
-        slot = Span(self.caches[load], length, code.let("slot", self._offset(load, tile)))
-        excess = code.let("excess", sizes.maximum(slot.offset + length - self.nested_room, 0))
+        slot = self._slot(load, tile, length)
+        end = slot.offset + slot.length
+        excess = code.let("excess", sizes.maximum(end - self.nested_room, 0))
         missing = excess
         if load not in self.filled:
             missing += sizes.maximum((tile if self._of_lanes(load) else tile.lanes).is_first, 0)
@@ -100,17 +101,19 @@ class Residency:
         with code.when(missing):
             code.emit("copy", span, self.moves.read(load.attr, tile))
             with code.when(1 - excess):
-                code.emit("copy", slot, span)
+                code.emit("copy", slot, span._replace(length=slot.length))
         with code.when(1 - missing):
-            code.emit("copy", span, slot)
+            code.emit("copy", span._replace(length=slot.length), slot)
         return span
 
-    def _offset(self, load: Node, tile: Frame) -> Size:
+    def _slot(self, load: Node, tile: Frame, length: Size) -> Span:
         number: Size = 0
         for loop in sorted(self.nest.free(load) - self.kept):
             at, extent = tile.counters[loop], self.nest.loops[loop].extent
             if loop == self.moves.tiled.step:
+                length = self.code.let("length", sizes.minimum(length, extent))
                 at, extent = at // STEPS, sizes.ceil_divide(extent, STEPS)
             number = number * extent + at
         block = BLOCK_BYTES // load.dtype.itemsize
-        return number * (sizes.ceil_divide(LANES, block) * block if self._of_lanes(load) else STEPS)
+        offset = self.code.let("slot", number * sizes.ceil_divide(length, block) * block)
+        return Span(self.caches[load], length, offset)
