@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from foldry.errors import is_library_file
+from foldry.frontend.holders import Holders
 from foldry.frontend.recording import WATCHED_BYTES
 from foldry.frontend.scipy_spelling import instructions
 from foldry.runtime.arrays import is_array
@@ -44,13 +45,22 @@ class Guards:
 
     An array too large to watch makes it volatile, since NumPy may have computed with it unseen.
     With `lifts`, those that only `fn` itself names are left unwatched, and listed in `lifted`: the
-    function must then be traced with tracers in their place.
+    function must then be traced with tracers in their place. So are those that it reaches only
+    through its arguments' attributes, which `holders` then has.
     """
 
-    __slots__ = ("holds", "lifted", "trivial", "volatile")
+    __slots__ = ("holders", "holds", "lifted", "trivial", "volatile")
 
     def __init__(self, fn: Callable[..., Any], *others: Any, lifts: bool = False) -> None:
         survey = _Survey(fn, others, lifts)
+        self.holders = None
+        if lifts and survey.is_volatile:
+            lenient = _Survey(fn, others, lifts, holds_arrays=True)
+            holders = Holders(lenient.held, lenient.seen)
+            if lenient.held and not lenient.is_volatile:
+                (copy, copies), _ = holders.replaced((fn, others), lambda array: None)
+                if not _Survey(copy, copies, lifts).is_volatile:  # no other way leads to them
+                    survey, self.holders = lenient, holders
         self.lifted = {} if survey.is_volatile else survey.lifted
         conditions = ["False"] if survey.is_volatile else survey.conditions
         source = (
@@ -71,13 +81,21 @@ class _Survey:
     new objects nor new names turn up.
     """
 
-    def __init__(self, fn: Callable[..., Any], others: tuple[Any, ...], lifts: bool) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        others: tuple[Any, ...],
+        lifts: bool,
+        holds_arrays: bool = False,
+    ) -> None:
+        self.held: set[int] = set()
+        self._holds_arrays = holds_arrays
         self.lifted: dict[str, Any] = {}
         self.conditions: list[str] = []
         self.scope: dict[str, Any] = {}
         self.is_volatile = False
         self._names: set[str] = set()
-        self._seen: dict[int, Any] = {}
+        self.seen: dict[int, Any] = {}
         self._owners: list[tuple[Any, set[str]]] = []  # each with the attributes already followed
         self._pending = [fn, *others]
         # A function from an installed package has that package's globals to be watched.
@@ -98,7 +116,10 @@ class _Survey:
             self._visit_function(fn)
         for x in self.lifted.values():
             del self._pending[[each is x for each in self._pending].index(True)]
-            self._expect("{0}.shape == {1} and {0}.dtype == {2}", x, x.shape, x.dtype)
+            self._expect_layout(x)
+
+    def _expect_layout(self, x: Any) -> None:
+        self._expect("{0}.shape == {1} and {0}.dtype == {2}", x, x.shape, x.dtype)
 
     def _expect(self, template: str, *values: Any) -> None:
         names = [f"_{id(value)}" for value in values]
@@ -127,10 +148,13 @@ class _Survey:
         return not is_library_file(filename) if filename else name not in sys.builtin_module_names
 
     def _visit(self, x: Any) -> None:
-        if isinstance(x, _IMMUTABLE) or id(x) in self._seen:
+        if isinstance(x, _IMMUTABLE) or id(x) in self.seen:
             return
-        self._seen[id(x)] = x
-        if len(self._seen) > _MAX_OBJECTS or _is_volatile(x):
+        self.seen[id(x)] = x
+        if self._holds_arrays and _is_large(x):
+            self.held.add(id(x))
+            self._expect_layout(x)
+        elif len(self.seen) > _MAX_OBJECTS or _is_volatile(x):
             self.is_volatile = True
         elif isinstance(x, np.ndarray):
             self._expect("{0}.shape == {1} and {0}.tobytes() == {2}", x, x.shape, x.tobytes())
@@ -249,8 +273,11 @@ def _large_arrays_named_by(fn: types.FunctionType) -> dict[str, Any]:
     for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # an empty cell
             named[name] = cell.cell_contents
-    plain = (np.ndarray, np.memmap)
-    return {name: x for name, x in named.items() if type(x) in plain and _is_volatile(x)}
+    return {name: x for name, x in named.items() if _is_large(x)}
+
+
+def _is_large(x: Any) -> bool:
+    return type(x) in (np.ndarray, np.memmap) and _is_volatile(x)
 
 
 def _same_items(items: Any, before: tuple[Any, ...]) -> bool:

@@ -129,6 +129,7 @@ class Jit(Dispatcher):
             if not isinstance(known, Guards):
                 known = None
         fn = _lifting(self._fn, guards.lifted) if guards.lifted else self._fn
+        fn = guards.holders.lifting(fn) if guards.holders else fn
         if known is None:
             specs = (
                 x if arrays.is_number(x) else Spec(*kind)
@@ -141,7 +142,7 @@ class Jit(Dispatcher):
             return known
         args, kwargs = trees.unflatten(outline, iter(leaves))
         graph = None
-        if guards.lifted:
+        if fn is not self._fn:
             with contextlib.suppress(Exception):  # it does with them what only NumPy can
                 graph = trace(fn, *args, **kwargs)
             guards = guards if graph else Guards(self._fn, *_fixed_values(outline))
