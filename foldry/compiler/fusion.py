@@ -88,13 +88,13 @@ def _depths(nodes: Sequence[Node]) -> dict[Node, int]:
     return depths
 
 
-def _barriers(nodes: Sequence[Node]) -> set[Node]:
+def _barriers(nodes: Sequence[Node]) -> dict[Node, str]:
     """Where to store an array that reductions keep updating, so that inlining stays linear."""
     users: defaultdict[Node, set[Node]] = defaultdict(set)
     for node in nodes:
         for arg in node.args:
             users[arg].add(node)
-    barriers = set()
+    barriers = {}
     updates: dict[Node, int] = {}
     reduced: dict[Node, bool] = {}
     for node in nodes:
@@ -104,7 +104,7 @@ def _barriers(nodes: Sequence[Node]) -> set[Node]:
             before = max((updates[a] for a in node.args if a.shape == node.shape), default=0)
             updates[node] = before + any(reduced[a] and a.shape != node.shape for a in node.args)
             if updates[node] >= MOST_STAGES and len(users[node]) > 1:
-                barriers.add(node)
+                barriers[node] = "a long chain of stages would compute it again in each"
                 updates[node] = 0
     return barriers
 

@@ -10,6 +10,7 @@ earlier kernel fills. For `e / e.sum(1, keepdims=True)` with `e = exp(x - x.max(
         for j in columns: out[i, j] = exp(x[i, j] - top) / total
 """
 
+from collections import defaultdict
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -24,6 +25,8 @@ from foldry.sizes import Size
 # More independent reductions than this under one result (a norm over many gradients) go to
 # kernels of their own, which then share their code.
 MOST_SIBLINGS = 8
+# Each step of a stencil multiplies the places at which the steps before it are computed.
+MOST_COPIES = 32
 
 Element: TypeAlias = tuple[Node, Indices]
 _Lowering: TypeAlias = Generator[Element, Node, Node]
@@ -57,14 +60,23 @@ class Lowered:
         return not indexing.counters(self.indices).isdisjoint(self.reduced)
 
 
-def lower(root: Node, depths: Mapping[Node, int], barriers: set[Node]) -> Lowered:
-    """`depths` counts the reductions behind each node; `barriers` are never inlined."""
+def lower(root: Node, depths: Mapping[Node, int], barriers: dict[Node, str]) -> Lowered:
+    """`depths` counts the reductions behind each node; `barriers` are stored, each for its reason.
+
+    This adds those that it finds.
+    """
     splits: dict[Counter, Size] = {}
     while True:
         try:
             return _Lowerer(root, depths, barriers, splits).run()
         except SplitNeeded as needed:
             splits[needed.counter] = needed.inner
+        except _TooManyCopies as error:
+            barriers[error.args[0]] = "overlapping views would compute each element many times"
+
+
+class _TooManyCopies(Exception):
+    pass
 
 
 class _Lowerer:
@@ -72,7 +84,7 @@ class _Lowerer:
         self,
         root: Node,
         depths: Mapping[Node, int],
-        barriers: set[Node],
+        barriers: Mapping[Node, str],
         splits: dict[Counter, Size],
     ) -> None:
         self.root, self.depths, self.barriers, self.splits = root, depths, barriers, splits
@@ -127,6 +139,7 @@ class _Lowerer:
     def _element(self, node: Node, indices: Indices) -> Node:
         """Drives `_lower` with a stack of its own, since graphs can be deeper than Python's."""
         done: dict[Element, Node] = {}
+        copies: defaultdict[Node, int] = defaultdict(int)
         stack = [((node, indices), self._lower(node, indices))]
         answer: Node | None = None
         while stack:
@@ -139,8 +152,17 @@ class _Lowerer:
                 continue
             answer = done.get(wanted)
             if answer is None:
+                if self._is_a_copy(*wanted):
+                    copies[wanted[0]] += 1
+                    if copies[wanted[0]] > MOST_COPIES:
+                        raise _TooManyCopies(wanted[0])
                 stack.append((wanted, self._lower(*wanted)))
         return done[node, indices]
+
+    def _is_a_copy(self, node: Node, indices: Indices) -> bool:
+        """Whether this would compute the whole of an array, and not just a row or a column."""
+        computed = node.op in ir.ELEMENTWISE and node not in self.barriers
+        return computed and all(i.steps for i, n in zip(indices, node.shape, strict=True) if n != 1)
 
     def _lower(self, node: Node, indices: Indices) -> _Lowering:
         """Yields the elements it is made of, and is sent their expressions."""
@@ -181,7 +203,7 @@ class _Lowerer:
 
     def _worth_storing(self, node: Node, indices: Indices) -> str | None:
         if node in self.barriers:
-            return "a long chain of stages would compute it again in each"
+            return self.barriers[node]
         if node.op in ir.FUNCTIONS and self.surveyed is None:
             used = indexing.counters(indices)
             if used and all(isinstance(c, Counter) for c in used) and not used >= set(self.kept):

@@ -33,7 +33,6 @@ from foldry.frontend.views import (
 from foldry.runtime.program import Failure
 from foldry.sizes import Size
 
-_MOST_WAYS = 512
 _UNEVEN = Failure("ValueError", "array split does not result in an equal division")
 _LONG_WINDOW = Failure("ValueError", "window shape cannot be larger than input array shape")
 _EMPTY_AXIS = Failure("ValueError", "an axis that is padded must not be empty")
@@ -133,25 +132,8 @@ def _fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
     assign(x, value, (_diagonals(x)[1] == 0).parts[0])
 
 
-def _ways_to_read(x: ir.Node) -> int:
-    """The chains of gathers under `x`. A kernel spells each out, so steps of a stencil multiply."""
-    nearest: dict[ir.Node, frozenset[ir.Node]] = {}
-    ways: dict[ir.Node, int] = {}
-    for node in ir.walk([x]):
-        if node.op == "gather":
-            nearest[node] = frozenset([node])
-            ways[node] = 1 + sum(ways[below] for below in nearest[node.args[0]])
-        else:
-            nearest[node] = frozenset().union(*(nearest[arg] for arg in node.args))
-    return sum(ways[node] for node in nearest[x])
-
-
 def _read_at(x: Tracer, axis: int, index: Tracer) -> Tracer:
     """`take`, for indices that are known to be in bounds and lie along that axis already."""
-    if _ways_to_read(x.parts[0]) > _MOST_WAYS:
-        raise unsupported(
-            "so long a chain of rolled or padded arrays", "jit one step, and loop outside it"
-        )
     indices = [index.parts[0] if i == axis else counter(x.dims, i) for i in range(x.ndim)]
     return Tracer(x.dtype, tuple(graph.gather(part, indices) for part in x.parts))
 

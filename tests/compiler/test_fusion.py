@@ -80,6 +80,18 @@ def alternating_axes(x, n):
     return x
 
 
+def rolled_stencil(x, n):
+    for _ in range(n):
+        x = (x + np.roll(x, 1, 0) + np.roll(x, -1, 1)) / 3
+    return x.sum(1)
+
+
+def joined_stencil(x, n):
+    for _ in range(n):
+        x = np.concatenate([x[:, :1], (x[:, 2:] + x[:, :-2]) / 2, x[:, -1:]], axis=1)
+    return x.sum(1)
+
+
 @pytest.mark.parametrize(
     ("build", "n"),
     [
@@ -87,6 +99,8 @@ def alternating_axes(x, n):
         (repeated_centring, 100),
         (refined_centre, 40),
         (alternating_axes, 40),
+        (rolled_stencil, 40),
+        (joined_stencil, 40),
     ],
 )
 def test_compiling_takes_about_linear_work(build, n):

@@ -109,16 +109,6 @@ def test_a_selection_never_shows_a_wrong_size(sample, fn):
         foldry.trace(lambda x: np.sum(fn(x)), sample((4, 5)))
 
 
-def test_a_long_chain_of_rolls_is_refused_before_it_is_compiled(sample):
-    def diffuse(u):
-        for _ in range(50):
-            u = np.roll(u, 1) + np.roll(u, -1)
-        return u
-
-    with pytest.raises(foldry.UnsupportedError, match="loop outside"):
-        foldry.jit(diffuse)(sample(100))
-
-
 def test_dicts_keep_their_defaults():
     class Doubled(dict):
         def __getitem__(self, key):
