@@ -57,7 +57,7 @@ def lazy_module(graph: Graph, target: Target, schedule: Any = None) -> Module:
     """A module that has compiled nothing yet."""
     if not isinstance(graph, Graph):
         raise TypeError(f"expected a graph from foldry.trace, not a {type(graph).__name__}")
-    program, fused = fuse(graph)
+    program, fused = fuse(target.adapted(graph))
     pinned = schedule if isinstance(schedule, list | tuple) else [schedule] * len(fused)
     if len(pinned) != len(fused):
         raise ValueError(

@@ -19,7 +19,6 @@ from foldry.runtime.ascend.tiling import LEAST_STEPS
 from foldry.runtime.geometry import SHORT, Geometry
 from foldry.runtime.program import Role
 from foldry.runtime.variant import COMPACT_REACH, WORKSPACE, Derived, Facts, LoopFacts
-from foldry.schedules.ascend_single import single
 from foldry.schedules.cpu import CpuSchedule
 from foldry.sizes import Size
 
@@ -161,7 +160,6 @@ class Passes(NamedTuple):
 
 def tiled_nest(kernel: Kernel, assumed: Facts, schedule: AscendSchedule) -> tuple[Nest, Tiled]:
     nest, tiled = narrow_positions(specialise(kernel, assumed)), tiled_loops(assumed, schedule)
-    nest = nest.with_values(single(nest.values))
     if tiled.step is not None and not nest.of(Role.REDUCED):
         loops = list(nest.loops)
         loops[tiled.step] = loops[tiled.step]._replace(role=Role.REDUCED)

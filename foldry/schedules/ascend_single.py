@@ -6,7 +6,7 @@ expression, down to its rounding to float32, so float64 that a user asked for st
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from foldry.compiler import graph, ir
 from foldry.compiler.elementary.floats import format_of, from_bits, leading, to_bits
@@ -18,13 +18,15 @@ _EXPONENT = 0x7F800000
 _MODERATE_LOG = 80  # a float32 with a logarithm of this size is finite and normal
 
 
-def single(values: Sequence[Node]) -> tuple[Node, ...]:
+def single(traced: graph.Graph) -> graph.Graph:
     def rule(node: Node) -> Node:
         if (wide := _source(node, FLOAT32, FLOAT64)) is None:
             return node
         return _euclidean(wide) or _p_norm(wide) or _freedom(wide) or node
 
-    return ir.rewrite(values, rule)
+    roots = iter(ir.rewrite(traced.roots, rule))
+    outputs = (out._replace(parts=tuple(next(roots) for _ in out.parts)) for out in traced.outputs)
+    return replace(traced, outputs=tuple(outputs))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
+from foldry.compiler.graph import Graph
 from foldry.compiler.kernel import Kernel
 from foldry.runtime.geometry import Geometry
 from foldry.runtime.module import Device
@@ -23,6 +24,9 @@ class Target(Protocol):
     @property
     def schedule_type(self) -> type:
         """A frozen dataclass of numbers, strings and tuples of them, each with a default."""
+
+    def adapted(self, graph: Graph) -> Graph:
+        """The graph to fuse: the same results, spelled as this target can best compute them."""
 
     def schedule(self, kernel: Kernel, geometry: Geometry, pinned: Any) -> Any:
         """The default schedule, or the nearest valid one to `pinned` if that is not None."""

@@ -84,6 +84,13 @@ def test_a_norm_fits_where_the_power_of_its_sum_does_not():
     check(lambda x: np.linalg.norm(x, 0.05, axis=1), np.full((2, 300), 1e-30, "f4"))
 
 
+@pytest.mark.parametrize("order", [2, 3])
+@pytest.mark.parametrize("shape", [(9, 300), (9, 1)])
+def test_a_norm_that_feeds_another_kernel(shape, order):
+    x = matrix.sample(np.random.default_rng(0), shape) * 1e20
+    check(lambda x: np.linalg.norm(x, order, axis=1).mean(), x)
+
+
 def test_float64_that_was_asked_for_is_kept():
     x = np.array([1e8, 1, -1e8], "f4")
     module = foldry.compile(foldry.trace(lambda x: x.sum(dtype="f8").astype("f4"), x), "ascend")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from foldry import sizes
+from foldry.compiler.graph import Graph
 from foldry.compiler.kernel import Kernel
 from foldry.dtypes import INT8, UINT8
 from foldry.runtime import variant
@@ -46,6 +47,9 @@ class AscendTarget:
     @property
     def device(self) -> Simulated:
         return Simulated(self.product)
+
+    def adapted(self, graph: Graph) -> Graph:
+        return single(graph)
 
     def schedule(self, kernel: Kernel, geometry: Geometry, pinned: Schedule | None) -> Schedule:
         try:
@@ -138,7 +142,7 @@ def _check_types(kernel: Kernel) -> None:
     for dtype in kernel.operands:
         if dtype in (INT8, UINT8):
             raise Lacking(f"the vector cores have no {dtype.name} arithmetic")
-    legalise(single(kernel.values))
+    legalise(kernel.values)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from foldry.compiler.graph import Graph
 from foldry.compiler.kernel import Kernel
 from foldry.runtime.cpu import Host
 from foldry.runtime.geometry import Geometry
@@ -27,6 +28,9 @@ class CpuTarget:
     @property
     def device(self) -> Host:
         return Host(self.cpu.name, self.cpu.triple, self.cpu.features)
+
+    def adapted(self, graph: Graph) -> Graph:
+        return graph
 
     def schedule(
         self, kernel: Kernel, geometry: Geometry, pinned: CpuSchedule | None

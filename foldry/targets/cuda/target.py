@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from foldry.compiler.graph import Graph
 from foldry.compiler.kernel import Kernel
 from foldry.runtime import cuda, cuda_driver, variant
 from foldry.runtime.geometry import Geometry
@@ -27,6 +28,9 @@ class CudaTarget:
     @property
     def device(self) -> cuda.Gpu:
         return cuda.Gpu(f"cuda:{self.arch}")
+
+    def adapted(self, graph: Graph) -> Graph:
+        return graph
 
     def schedule(
         self, kernel: Kernel, geometry: Geometry, pinned: CudaSchedule | None
