@@ -10,15 +10,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from race import median_seconds
+from race import bytes_moved, median_seconds, reading_seconds
 from tabulate import tabulate
 
 import foldry
 
 REDUCTIONS = ("sum", "mean", "max", "min", "prod", "argmax", "argmin", "all", "any", "var", "std")
-REDUCTIONS += ("nanmean", "nansum", "nanmax", "count_nonzero", "ptp")
-TYPES = ("float32",) * 4 + ("float64",) * 2 + ("float16", "int8", "uint8", "int16", "int32")
-TYPES += ("int64", "bool", "complex64")
+REDUCTIONS += ("count_nonzero", "ptp", "nansum", "nanprod", "nanmean", "nanvar", "nanstd")
+REDUCTIONS += ("nanmax", "nanmin", "nanargmax", "nanargmin")
+FLOATS = ("float32",) * 6 + ("float64",) * 3 + ("float16", "bfloat16")
+INTEGERS = tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
+TYPES = (*FLOATS, *INTEGERS, "bool", "bool", "complex64", "complex128")
 VIEWS: dict[str, Callable[[Any], Any]] = {
     "dense": lambda x: x,
     "transposed": lambda x: np.ascontiguousarray(x.T).T,
@@ -45,7 +47,20 @@ def largest_norm(x: Any, axis: int) -> Any:
     return np.sqrt((x * x).sum(axis)).max()
 
 
-FUSED = {fn.__name__: fn for fn in (softmax, standardise, deviation, largest_norm)}
+def log_total(x: Any, axis: int) -> Any:
+    top = x.max(axis, keepdims=True)
+    return np.log(np.exp(x - top).sum(axis, keepdims=True)) + top
+
+
+def farthest(x: Any, axis: int) -> Any:
+    """Nested: the largest distance from each line along the axis to the first few such lines."""
+    lines = np.moveaxis(x[None], axis + 1, -1)
+    first = lines[(0,) * (lines.ndim - 2)][:4]
+    return abs(lines[..., None, :] - first).sum(-1).max(-1)
+
+
+_FUSED = (softmax, standardise, deviation, largest_norm, log_total, farthest)
+FUSED = {fn.__name__: fn for fn in _FUSED}
 
 
 class Row(NamedTuple):
@@ -53,7 +68,7 @@ class Row(NamedTuple):
     case: str
     foldry_us: float
     numpy_us: float
-    gigabytes_a_second: float
+    of_limit: float  # the time to read the input and the result, over foldry's
 
 
 def draw(seed: int) -> tuple[str, Any, Callable[[], Any], Callable[[], Any]]:
@@ -61,15 +76,17 @@ def draw(seed: int) -> tuple[str, Any, Callable[[], Any], Callable[[], Any]]:
     rank, elements = choose.choice((1, 2, 2, 2, 3, 3, 4)), 10 ** choose.uniform(2, 7)
     shares = [choose.random() ** 2 for _ in range(rank)]
     shape = tuple(math.ceil(elements ** (share / sum(shares)) - 0.5) for share in shares)
-    name = choose.choice([*REDUCTIONS, *FUSED, *FUSED])
-    dtype = choose.choice(TYPES[:7] if name in FUSED or name[:3] == "nan" else TYPES)
+    name = choose.choice([*REDUCTIONS, *REDUCTIONS[:13], *FUSED, *FUSED])
+    dtype = choose.choice(FLOATS if name in FUSED or name[:3] == "nan" else TYPES)
+    dtype = "int8" if (name, dtype) == ("ptp", "bool") else dtype  # which NumPy refuses
     axis: Any = choose.randrange(rank)
     if name not in FUSED and choose.random() < 0.3:
-        axis = None if name[:3] == "arg" or rank < 3 else tuple(choose.sample(range(rank), 2))
+        axis = None if "arg" in name or rank < 3 else tuple(choose.sample(range(rank), 2))
     view = choose.choice(["dense", *VIEWS])
     values = np.random.default_rng(seed).standard_normal(shape, np.float32)
-    # all and any get data that makes them read everything, since NumPy would stop early.
-    values = {"prod": 1 + values / 1e4, "all": 9 + values, "any": 0 * values}.get(name, values * 9)
+    # Half of the time, all and any get data on which they cannot stop early.
+    unsettled = {"all": 9 + values, "any": 0 * values} if seed % 2 else {}
+    values = {"prod": 1 + values / 1e4, **unsettled}.get(name.removeprefix("nan"), values * 9)
     x = VIEWS[view](values.astype(dtype))
     ours = foldry.jit(FUSED[name]) if name in FUSED else getattr(foldry, name)
     theirs = FUSED.get(name) or getattr(np, name)
@@ -79,8 +96,17 @@ def draw(seed: int) -> tuple[str, Any, Callable[[], Any], Callable[[], Any]]:
 
 def measure(seed: int) -> Row:
     case, x, *calls = draw(seed)
-    ours, theirs = (median_seconds(call, lambda: None, 1e-4, budget=0.01) for call in calls)
-    return Row(theirs / ours, f"{seed}: {case}", ours * 1e6, theirs * 1e6, x.nbytes / ours / 1e9)
+    rounds = [[median_seconds(call, lambda: None, 1e-4, 0.005) for call in calls] for _ in range(2)]
+    ours, theirs = np.min(rounds, 0)
+    nbytes = bytes_moved([x], calls[0]())
+    limit = nbytes * _seconds_a_byte(nbytes.bit_length())
+    return Row(theirs / ours, f"{seed}: {case}", ours * 1e6, theirs * 1e6, limit / ours)
+
+
+@functools.cache
+def _seconds_a_byte(magnitude: int) -> float:
+    nbytes = 2**magnitude * 3 // 4
+    return reading_seconds(nbytes) / nbytes
 
 
 def main() -> None:
@@ -91,7 +117,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     rows = sorted(map(measure, range(*args.seeds)))
     print(tabulate(rows[: args.show], Row._fields, floatfmt=".2f"), end="\n\n")
-    large = sorted((row for row in rows if row.foldry_us > 100), key=lambda row: row[-1])
+    large = sorted((row for row in rows if row.foldry_us > 30), key=lambda row: row.of_limit)
     print(tabulate(large[: args.show], Row._fields, floatfmt=".2f"), end="\n\n")
     behind = sum(row.foldry_us > max(1.1 * row.numpy_us, row.numpy_us + 1) for row in rows)
     mean = statistics.geometric_mean(row.lead for row in rows)

@@ -105,6 +105,8 @@ def random_schedule(choose):
         grain=choose.choice([1, 1, 50]),
         rows=choose.choice(["recomputed", "resident", "merged"]),
         search=choose.random() < 0.5,
+        streams=choose.choice([1, 1, 2, 8]),
+        abreast=choose.choice([1, 2, 4, 8]),
     )
 
 

@@ -40,6 +40,7 @@ FUNCTIONS = frozenset({
 })  # fmt: skip
 
 ELEMENTWISE = PRIMITIVES | FUNCTIONS
+NEVER_POSITIVE = "never positive"  # as the attribute of an `exp`
 
 Operand: TypeAlias = "Node | float"
 
@@ -170,6 +171,11 @@ def bitcast(x: Node, dtype: DType) -> Node:
 def libm(name: str, *args: Node) -> Node:
     """`name` is that of the double version: float32 operands add the "f"."""
     return _elementwise("libm", args, args[0].dtype, name)
+
+
+def decay(x: Node) -> Node:
+    """`exp`, for an operand that is known not to be above 0."""
+    return _elementwise("exp", (x,), x.dtype, NEVER_POSITIVE)
 
 
 def maximum(a: Operand, b: Operand) -> Node:

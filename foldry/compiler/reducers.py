@@ -220,7 +220,10 @@ def _at_least_one(count: Node) -> Node:
 
 @dataclass(frozen=True)
 class LogSumExp(Reducer):
-    """State (top, total) stands for total * exp(top), so no term can overflow."""
+    """State (top, total) stands for total * exp(top), so no term can overflow.
+
+    Beside a top of +inf, the total means nothing.
+    """
 
     def identity(self, types: Sequence[DType]) -> tuple[float, ...]:
         return -np.inf, 0
@@ -233,9 +236,9 @@ class LogSumExp(Reducer):
 
     def tile(self, states: Sequence[State]) -> State:
         top = pairwise([top for top, _ in states], ir.maximum)
-        # An infinite top is not subtracted, since inf - inf would turn the total into NaN.
+        # An infinite top is not subtracted: -inf would make the total NaN, where it should be 0.
         base = ir.select(abs(top) < np.inf, top, 0)
-        terms = [total * ir.apply("exp", x - base) for x, total in states]
+        terms = [total * ir.decay(x - base) for x, total in states]
         return top, pairwise(terms, Node.__add__)
 
     def absorb(self, running: State, states: Sequence[State]) -> State:

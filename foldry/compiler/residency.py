@@ -7,14 +7,16 @@ total = sum(keep(row[j], exp(x[j])));  out[j] = recall(row[j]) / total
 import dataclasses
 from collections.abc import Callable, Sequence
 
+from foldry import sizes
 from foldry.compiler import graph, ir
 from foldry.compiler.ir import Node
 from foldry.compiler.kernel import Place, Store, is_stage_result, stages
 from foldry.compiler.nest import Nest, Operand
 from foldry.runtime.program import Role
-from foldry.sizes import symbol
+from foldry.sizes import Size, symbol
 
 SCRATCH = "scratch"
+_LINE_ELEMENTS = 16
 
 
 def _is_costly(node: Node) -> bool:
@@ -45,6 +47,23 @@ def worth_keeping(stores: tuple[Store, ...], varies: Callable[[Node], bool]) -> 
 def row_room(room: int, rows: int) -> int:
     """Each row's share of the bytes, in whole cache lines."""
     return room // rows // 64 * 64
+
+
+def row_pitch(length: Size) -> Size:
+    """The elements from one row to the next, when several are kept side by side."""
+    return sizes.ceil_divide(length, _LINE_ELEMENTS) * _LINE_ELEMENTS
+
+
+def for_row(nest: Nest, roots: Sequence[Node], row: int) -> tuple[Node, ...]:
+    """The same expressions, with the scratch memory of that one among such rows."""
+    start = row_pitch(nest.loops[nest.of(Role.REDUCED)[-1]].extent) * row
+
+    def rule(node: Node) -> Node:
+        if node.op not in ("keep", "recall"):
+            return node
+        return Node(node.op, node.args, node.dtype, (), Place(node.attr.operand, start))
+
+    return ir.rewrite(roots, rule)
 
 
 def keep_rows(nest: Nest, room: int) -> Nest:

@@ -4,6 +4,8 @@ Each rule takes a sum that waits for an earlier stage and gives its value in ter
 does not, so that both run in the same pass.
 """
 
+import math
+
 from foldry.compiler import graph, ir
 from foldry.compiler.ir import Node
 from foldry.compiler.kernel import is_stage_result, stages
@@ -36,7 +38,7 @@ def _exponentials(term: Node, keep: Node | None, tops: dict[Node, Node]) -> Node
     x, centre, maximum = found
     top, total = _folded(LogSumExp(), x, keep)
     tops[maximum] = top
-    rescaled = total * ir.apply("exp", top - centre)
+    rescaled = ir.select(top < math.inf, total, 1) * ir.apply("exp", top - centre)
     # A row with nothing kept sums to 0, though its top and its centre may both be -inf.
     return rescaled if keep is None else ir.select(_folded(OR, keep, None)[0], rescaled, 0)
 

@@ -9,7 +9,7 @@ from foldry.compiler import residency, searching, streaming
 from foldry.compiler.accumulation import narrow_positions
 from foldry.compiler.kernel import Kernel
 from foldry.compiler.nest import GONE, Nest, specialise
-from foldry.compiler.reciprocals import multiply_by_reciprocals
+from foldry.compiler.normalising import use_ranges
 from foldry.compiler.splitting import chunking, split
 from foldry.runtime.geometry import Geometry
 from foldry.runtime.program import Role
@@ -44,9 +44,13 @@ class CpuSchedule:
     search: bool = (
         False  # argmax finds its tile first, and a fold of bools stops once it is settled
     )
+    abreast: int = 1  # rows folded side by side, with lanes along them
+    streams: int = 1  # parts of one row that a tile reads side by side, to keep the memory busier
 
     def __post_init__(self) -> None:
-        for name, allowed in (("lanes", (1, 2, 4, 8, 16, 32, 64)), ("unroll", (1, 2, 4, 8))):
+        few = (1, 2, 4, 8)
+        limits = {"lanes": (*few, 16, 32, 64), "unroll": few, "abreast": few, "streams": few}
+        for name, allowed in limits.items():
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}")
         check_loop_names(self.vector, *self.flatten)
@@ -61,6 +65,11 @@ def vector_loop(geometry: Geometry, schedule: CpuSchedule) -> int:
     return [n for n in loops_named(schedule.vector, geometry) if n not in flat][-1]
 
 
+def group_loop(form: Nest | Geometry) -> int:
+    """The one along which rows are taken abreast."""
+    return form.of(Role.KEPT)[-1]
+
+
 def facts(geometry: Geometry, schedule: CpuSchedule) -> Facts:
     """Compile in only what changes the instructions, so that other sizes can share the code."""
     lane, flat = vector_loop(geometry, schedule), flattened_loops(geometry, schedule.flatten)
@@ -71,6 +80,8 @@ def facts(geometry: Geometry, schedule: CpuSchedule) -> Facts:
             known = {0, 1, -1}
         elif number == lane and schedule.lanes > 1:
             known = {0, 1, -1, 2, *((3, 4) if flat else ())}
+        elif schedule.abreast > 1 and number == group_loop(geometry):
+            known = {0, 1}
         fixed = tuple(stride if stride in known else None for stride in strides)
         loops.append(LoopFacts(int(role), extent if number in flat else None, fixed))
     return Facts(
@@ -88,10 +99,11 @@ def lane_loop(nest: Nest, schedule: CpuSchedule) -> int:
 
 def task_loops(nest: Nest, schedule: CpuSchedule) -> list[tuple[int, Size]]:
     """The kept loops, each with the number of tasks along it. That of the lanes comes last."""
-    lane = lane_loop(nest, schedule)
+    lane, width = lane_loop(nest, schedule), schedule.lanes * schedule.strip
+    if schedule.abreast > 1:
+        lane, width = group_loop(nest), schedule.abreast
     loops = [(n, nest.loops[n].extent) for n in nest.of(Role.KEPT) if n != lane]
-    if schedule.vector == "kept":
-        width = schedule.lanes * schedule.strip
+    if nest.loops[lane].role == Role.KEPT:
         loops.append((lane, sizes.ceil_divide(nest.loops[lane].extent, width)))
     return loops
 
@@ -103,7 +115,7 @@ class Passes(NamedTuple):
 
 
 def passes(kernel: Kernel, assumed: Facts, schedule: CpuSchedule) -> Passes:
-    nest = multiply_by_reciprocals(narrow_positions(specialise(kernel, assumed)))
+    nest = use_ranges(narrow_positions(specialise(kernel, assumed)))
     if schedule.rows == "merged":
         nest = nest.with_values(streaming.stream(nest.values))
 
@@ -133,6 +145,7 @@ def _chunking(nest: Nest, assumed: Facts, schedule: CpuSchedule) -> Derived:
     tasks = sizes.product(count for _, count in task_loops(rolled, schedule))
     length = sizes.product(nest.loops[n].extent for n in nest.of(Role.REDUCED))
     tile = schedule.unroll * (schedule.lanes if schedule.vector == "reduced" else 1)
+    tile *= 9 if schedule.streams > 1 else 1  # streams a power of two apart would share cache sets
     return chunking(
         nest.loops[assumed.split].extent,
         wanted=sizes.ceil_divide(schedule.split, tasks),

@@ -10,7 +10,7 @@ from foldry.compiler.kernel import Kernel
 from foldry.compiler.residency import row_room
 from foldry.runtime.geometry import Geometry
 from foldry.runtime.program import Role
-from foldry.schedules.cpu import SCRATCH_BYTES, CpuSchedule, vector_loop
+from foldry.schedules.cpu import SCRATCH_BYTES, CpuSchedule, group_loop, vector_loop
 from foldry.schedules.flattening import (
     Loops,
     fit_flatten,
@@ -26,7 +26,7 @@ from foldry.schedules.profile import Profile, profile
 SPECIALISE_FROM = 2**17
 # Flattened code beyond this many instructions compiles slowly and spills.
 MOST_FLATTENED = 1200
-SEARCH_FROM = 32  # vectors in a row
+SEARCH_FROM = 1024  # elements in a row; under it, the second look costs what the first saves
 TASKS = 64  # what a split aims at
 ENOUGH_TASKS = 16
 ROW_GRAIN = 2**15  # elements in a chunk of a row: a few microseconds
@@ -35,7 +35,9 @@ COLUMN_GRAIN = 256  # rows in a chunk of a strip, so that its states are a small
 # 1 KB, which the hardware's prefetcher cannot follow, and 6 ms in strips of 16 KB.
 STRIP_STATE_BYTES = 2**17
 NARROW_STRIP, WIDE_STRIP = 128, 512  # in vectors; wide ones only if they leave tasks enough
+LEAST_CACHED_STRIP = 32  # of short columns, so that later stages find them in the cache
 MOST_STRIP_BYTES = 2**19
+CACHED_BYTES = 2**25  # what the last level may hold
 CACHED_ROW_BYTES = 2**18  # a longer row is gone from the L2 cache when the next stage wants it
 
 
@@ -46,12 +48,13 @@ def default(kernel: Kernel, geometry: Geometry, cpu: Cpu) -> CpuSchedule:
     )
     large = elements >= SPECIALISE_FROM
     full = cpu.vector_bytes // about.lane_bytes
+    abreast = _abreast(about, geometry, full, elements)
     options = [
-        fit(CpuSchedule(vector, full, flatten=flat), kernel, geometry)
+        fit(CpuSchedule(vector, full, flatten=flat, abreast=abreast), kernel, geometry)
         for vector, flat in _layouts(geometry, about, large)
     ]
     if not large:  # no narrower vectors either: they too would be more kernels
-        options = [x if x.lanes == full else replace(x, lanes=1) for x in options]
+        options = [x if x.lanes == full else replace(x, lanes=1, abreast=1) for x in options]
     schedule = min(dict.fromkeys(options), key=lambda option: _cost(option, about, geometry))
     schedule = _tiled(schedule, about, geometry, full)
     if set(geometry.of(Role.REDUCED)) - set(flattened_loops(geometry, schedule.flatten)):
@@ -61,20 +64,40 @@ def default(kernel: Kernel, geometry: Geometry, cpu: Cpu) -> CpuSchedule:
 
 def _tiled(schedule: CpuSchedule, about: Profile, geometry: Geometry, full: int) -> CpuSchedule:
     """Enough independent work in each step to hide latencies, but not so much that it spills."""
-    size = about.instructions * steps(geometry, flattened_loops(geometry, schedule.flatten))
-    unroll = 1 if size > 48 else 2 if size > 32 else 4 if size > 10 or about.streams > 1 else 8
-    vectors = geometry.loops[vector_loop(geometry, schedule)].extent // full
-    if vectors >= SEARCH_FROM and size <= 24 and _can_search(schedule.vector, about, geometry):
+    flattened = flattened_loops(geometry, schedule.flatten)
+    size = about.instructions * steps(geometry, flattened)
+    extent = geometry.loops[vector_loop(geometry, schedule)].extent
+    if extent >= SEARCH_FROM and size <= 24 and _can_search(schedule.vector, about, geometry):
         lanes = full * about.lane_bytes // about.search_bytes
-        return replace(schedule, lanes=lanes, unroll=8, search=True)
-    if about.chained and vectors >= 16:
-        # A vector of several registers interleaves their chains: logsumexp is 1.4 times as fast.
-        registers = 4 if size <= 128 else 2
-        return replace(schedule, lanes=min(full * registers, 64), unroll=max(unroll // 2, 1))
-    many_short_rows = vectors < unroll and geometry.count(Role.KEPT) >= 2**13
-    if schedule.lanes == 1 or (schedule.vector == "reduced" and many_short_rows):
-        unroll = min(unroll, 2)
-    return replace(schedule, unroll=unroll)
+        return replace(schedule, lanes=lanes, unroll=8, search=True, abreast=1)
+    if schedule.vector == "kept" and _has_only_flat_rows(geometry, schedule):
+        # Each of many streams takes whole cache lines, which may not outlast the step.
+        schedule = replace(schedule, lanes=min(full * (4 if size <= 200 else 2), 64))
+    unroll = 1 if size > 48 else 2 if size > 32 else 4 if size > 10 or about.streams > 1 else 8
+    if about.chained and size <= 128:
+        if len(flattened) < len(geometry.loops) - len(geometry.of(Role.KEPT)):
+            unroll = 4  # the emitter interleaves that many calls of a function
+        elif extent >= 16 * full and not flattened:  # there is no tile, so a wide vector stands in
+            return replace(schedule, lanes=min(full * 4, 64))
+    if schedule.abreast > 1:
+        unroll = max(4 // schedule.abreast, 1) if about.chained else 2
+    return replace(schedule, unroll=min(unroll, 2) if schedule.lanes == 1 else unroll)
+
+
+def _abreast(about: Profile, geometry: Geometry, full: int, elements: int) -> int:
+    """As many rows as leave their states in registers, if the rows are short enough to gain."""
+    vectors, rows = geometry.loops[-1].extent // full, geometry.count(Role.KEPT)
+    wanted = 1
+    if vectors <= 16:
+        wanted = 8 if elements >= SPECIALISE_FROM else 4
+    elif vectors <= 96:  # from memory, such neighbours defeat the hardware's prefetcher
+        cached = elements * about.lane_bytes * about.streams <= CACHED_BYTES
+        wanted = 1 if not cached else 2 if about.chained else 4
+    elif about.stages + about.maps + about.streams == 2 and not about.chained and rows >= 256:
+        wanted = 4  # four long streams read 15% faster than one
+    if not about.stages or rows < ENOUGH_TASKS:
+        return 1
+    return min(wanted, power_of_two(8 // about.fields))
 
 
 def _shared_out(
@@ -91,6 +114,9 @@ def _shared_out(
             strip = power_of_two(STRIP_STATE_BYTES // (about.state_bytes * schedule.lanes or 1))
             vectors = rows // schedule.lanes * max(length // COLUMN_GRAIN, 1)
             widest = WIDE_STRIP if vectors >= WIDE_STRIP * ENOUGH_TASKS // 2 else NARROW_STRIP
+            cached = CACHED_ROW_BYTES // (length * schedule.lanes * about.lane_bytes or 1)
+            if about.stages + about.maps > 1 and cached >= LEAST_CACHED_STRIP:
+                widest = min(widest, power_of_two(cached // 2), NARROW_STRIP // 2)
             schedule = replace(schedule, strip=max(min(strip, widest), 2))
         width = min(schedule.strip * schedule.lanes, columns)
         rows = rows // columns * math.ceil(columns / width)
@@ -98,13 +124,15 @@ def _shared_out(
     if len(geometry.roles) > 2:
         grain //= 16
     if rows < ENOUGH_TASKS and length >= 2 * grain and elements * dearness >= SPECIALISE_FROM:
-        schedule = replace(schedule, split=TASKS, grain=grain // dearness)
+        long = schedule.vector == "reduced" and geometry.loops[-1].extent >= ROW_GRAIN
+        streams = power_of_two(4 // (about.streams or 1)) if long else 1
+        schedule = replace(schedule, split=TASKS, grain=grain // dearness, streams=streams)
 
     cached = not schedule.split and length * width * about.lane_bytes <= CACHED_ROW_BYTES
     # Merging computes a kept value again in the map, which only a split or a strip makes up for.
     repays = schedule.split or schedule.vector == "kept" or not about.kept_rows
     if about.merged_stages < about.stages and not cached and repays:
-        short = about.instructions * steps(geometry, flattened) <= 48 and not about.chained
+        short = about.instructions * steps(geometry, flattened) <= 48
         return replace(schedule, rows="merged", unroll=8 if short else schedule.unroll)
     prefetch = cached and schedule.vector == "reduced" and about.stages + about.maps > 1
     return replace(
@@ -136,6 +164,14 @@ def fit(schedule: CpuSchedule, kernel: Kernel, geometry: Geometry) -> CpuSchedul
     )
     most_strip = MOST_STRIP_BYTES // (2 * about.state_bytes * lanes * copies or 1)
     strip = max(min(schedule.strip, most_strip), 1) if vector == "kept" and reduced else 1
+    search = schedule.search and _can_search(vector, about, geometry)
+    abreast = 1
+    if vector == "reduced" and len(geometry.roles) == 2 and not (flatten or split or search):
+        most_rows = min(lanes, geometry.loops[group_loop(geometry)].extent)
+        most_rows = min(most_rows, MOST_FLATTENED // (about.size or 1))
+        abreast = min(schedule.abreast, power_of_two(most_rows))
+    if abreast > 1:  # the merge of the lanes counts among a float32 block's roundings
+        unroll = min(unroll, 4, power_of_two(MOST_FLATTENED // (abreast * about.instructions or 1)))
     rows = schedule.rows
     if rows == "resident" and not (
         about.kept_rows
@@ -143,13 +179,13 @@ def fit(schedule: CpuSchedule, kernel: Kernel, geometry: Geometry) -> CpuSchedul
         and not split
         and len(geometry.of(Role.REDUCED)) == 1
         and "kept" not in flatten
-        and geometry.count(Role.REDUCED) <= longest_resident_row(kernel)
+        and geometry.count(Role.REDUCED) <= longest_resident_row(kernel, abreast)
     ):
         rows = "recomputed"
-    search = schedule.search and _can_search(vector, about, geometry)
-    return replace(
-        schedule, lanes=lanes, unroll=unroll, strip=strip, split=split, rows=rows, search=search
-    )
+    in_one_row = vector == "reduced" and len(geometry.roles) == 2 and not search
+    streams = min(schedule.streams, unroll) if in_one_row else 1
+    fitted = (lanes, unroll, strip, flatten, split, schedule.grain, rows, schedule.prefetch)
+    return CpuSchedule(vector, *fitted, search, abreast, streams)
 
 
 def _can_search(vector: Loops, about: Profile, geometry: Geometry) -> bool:
@@ -166,9 +202,9 @@ def _is_small_enough(flattened: list[int], about: Profile, geometry: Geometry) -
     )
 
 
-def longest_resident_row(kernel: Kernel) -> int:
+def longest_resident_row(kernel: Kernel, abreast: int) -> int:
     about = profile(kernel)
-    return row_room(SCRATCH_BYTES, about.kept_rows) // about.kept_itemsize
+    return row_room(SCRATCH_BYTES, about.kept_rows * abreast) // 128 * 128 // about.kept_itemsize
 
 
 def _layouts(
@@ -208,8 +244,15 @@ def _cost(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> float:
         if loops := [number for number in geometry.of(role) if number not in flattened]:
             starts = math.prod(trips[: loops[-1]])
             across = role != Role.KEPT and loops[-1] == lane
-            cost += starts * max(about.stages, 1) * (40 if across else 10)
+            cost += starts * max(about.stages, 1) * (6 + 34 / schedule.abreast if across else 10)
     return cost * (1 + len(flattened) / 8)  # a specialised kernel must be clearly better
+
+
+def _has_only_flat_rows(geometry: Geometry, schedule: CpuSchedule) -> bool:
+    """Whether a matrix with long rows has so few of them that they are all written out."""
+    flat = flattened_loops(geometry, schedule.flatten)
+    long = geometry.loops[vector_loop(geometry, schedule)].extent >= 256
+    return long and set(geometry.of(Role.REDUCED)) <= set(flat) and _streams_rows(geometry, schedule)
 
 
 def _streams_rows(geometry: Geometry, schedule: CpuSchedule) -> bool:

@@ -31,7 +31,7 @@ def neighbours(
     full = cpu.vector_bytes // about.lane_bytes
     for step in _steps(schedule, full, several_stages=about.merged_stages < about.stages):
         step = cpu_rule.fit(step, kernel, geometry)
-        size = about.instructions * step.unroll * max(step.lanes // full, 1)
+        size = about.instructions * step.unroll * step.abreast * max(step.lanes // full, 1)
         for loop in flattened_loops(geometry, step.flatten):
             size *= geometry.loops[loop].extent
         if size <= _MOST_INSTRUCTIONS:
@@ -52,6 +52,9 @@ def _steps(now: CpuSchedule, full: int, several_stages: bool) -> Iterator[CpuSch
             yield replace(now, vector=vector, lanes=full)
     for unroll in sorted({1, 2, 4, 8} - {now.unroll}, key=lambda n: abs(n - now.unroll)):
         yield replace(now, unroll=unroll)
+    for abreast in sorted({1, 2, 4, 8} - {now.abreast}, key=lambda n: abs(n - 4)):
+        yield replace(now, abreast=abreast, unroll=min(now.unroll, 8 // abreast))
+    yield replace(now, streams=1 if now.streams > 1 else 4)
     for lanes in (full, now.lanes * 2, now.lanes // 2):
         if 1 <= lanes <= min(4 * full, 64):
             yield replace(now, lanes=lanes)

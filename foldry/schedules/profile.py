@@ -23,6 +23,7 @@ class Profile:
     merged_stages: int  # after streaming has merged what it can
     maps: bool  # whether it stores something for each element of a row
     state_bytes: int  # of all its stages, for one row
+    fields: int  # in the states of its widest stage
     kept_rows: int  # how many rows of costly values residency would keep
     kept_itemsize: int  # of the widest of those
     searches: bool  # whether a fold looks for one element
@@ -61,6 +62,7 @@ def profile(kernel: Kernel) -> Profile:
         merged_stages=len(merged),
         maps=any(store.per_element for store in kernel.stores),
         state_bytes=sum(dtype.itemsize for dtype in states),
+        fields=max((sum(len(fold.args) for fold in folds) for folds in passes), default=0),
         kept_rows=len(kept),
         kept_itemsize=max((node.dtype.itemsize for node in kept), default=1),
         searches=searching.has_search(kernel.stores),

@@ -38,10 +38,21 @@ class Accumulator:
     def flush(self, slot: Int = 0) -> None:
         """End a block."""
         if self.running is not self.total:
-            total, running = read(self.total, slot), read(self.running, slot)
-            widened = [field.cast(wide.dtype) for field, wide in zip(running, total, strict=True)]
-            write(self.total, slot, self.emitter.combine(self.reducer, total, widened))
-            self.emitter.reset(self.reducer, self.running, slot)
+            self.add(self.take(slot), slot)
+
+    def take(self, slot: Int = 0) -> list[Value]:
+        """The block's state, leaving it empty. Narrow integers have no room for more, so widen."""
+        state = read(self.running, slot)
+        self.emitter.reset(self.reducer, self.running, slot)
+        return [
+            field if field.dtype.kind == "f" else field.cast(wide.dtype)
+            for field, wide in zip(state, self.total, strict=True)
+        ]
+
+    def add(self, state: Sequence[Value], slot: Int = 0) -> None:
+        total = read(self.total, slot)
+        widened = [field.cast(wide.dtype) for field, wide in zip(state, total, strict=True)]
+        write(self.total, slot, self.emitter.combine(self.reducer, total, widened))
 
     def result(self, slot: Int = 0) -> list[Value]:
         return read(self.total, slot)

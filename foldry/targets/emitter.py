@@ -28,10 +28,12 @@ _ARITHMETIC = {
 
 
 @functools.cache
-def _spelled_out(op: str, sources: tuple[DType, ...], dtype: DType) -> tuple[State, Node] | None:
+def _spelled_out(op: str, attr: object, sources: tuple[DType, ...], dtype: DType) -> tuple[State, Node] | None:
     """The operation in simpler ones, with the variables that stand for its operands."""
     args = tuple(map(ir.variable, range(len(sources)), sources))
     x = args[0]
+    if attr == ir.NEVER_POSITIVE:
+        return args, elementary.exp(x, never_positive=True)
     if op in ir.FUNCTIONS:
         return args, elementary.expand(op, *args)
     if op == "cast" and x.dtype in HALVES:
@@ -119,10 +121,14 @@ class Emitter(ABC):
             self.hoist(roots)
             pending = self._pending(roots)
         self.load([node for node in pending if node.op == "load" and not node.args])
-        for node in pending:
+        self.compute_all(pending)
+        return [self.known[root] for root in roots]
+
+    def compute_all(self, nodes: Sequence[Node]) -> None:
+        """Make known these nodes, which come after their operands."""
+        for node in nodes:
             if node not in self.known:
                 self.known[node] = self._compute(node)
-        return [self.known[root] for root in roots]
 
     def _pending(self, roots: Sequence[Node]) -> list[Node]:
         def stop(node: Node) -> bool:
@@ -211,7 +217,7 @@ class Emitter(ABC):
         args = [arg.splat(lanes) for arg in args]
         if (value := self.instruction(node, args)) is not None:
             return value
-        if spelled := _spelled_out(node.op, tuple(arg.dtype for arg in args), node.dtype):
+        if spelled := _spelled_out(node.op, node.attr, tuple(arg.dtype for arg in args), node.dtype):
             return self.apply([spelled[1]], dict(zip(spelled[0], args, strict=True)))[0]
         if node.op == "cast":
             return self.code.let(args[0].cast(node.dtype).tir, node.dtype, lanes)

@@ -15,7 +15,7 @@ from foldry.compiler.elementary.powers import power
 from foldry.compiler.elementary.trigonometric import acos, asin, atan, atan2, cos, sin, tan
 from foldry.compiler.ir import Node
 
-__all__ = ["expand", "narrow", "round_to_odd", "widen"]
+__all__ = ["exp", "expand", "narrow", "round_to_odd", "widen"]
 
 _SPELLINGS: dict[str, Callable[..., Node]] = {
     "exp": exp, "exp2": exp2, "expm1": expm1, "erf": erf,

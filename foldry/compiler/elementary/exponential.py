@@ -80,12 +80,13 @@ def _remainder(x: Node, n: Node) -> Node:
     return fma(n, -low, fma(n, -high, x))
 
 
-def exp(x: Node, times: float = 1) -> Node:
+def exp(x: Node, times: float = 1, *, never_positive: bool = False) -> Node:
     """`times`, 1 or 1/2, is applied before the result can overflow."""
     scaling = Scaling(x)
     r = _remainder(scaling.x, scaling.exponent.value)
     series = [c * times * scaling.lowering for c in (1, *coefficients.EXP[x.dtype])]
-    return scaling.apply(horner(r, series))
+    lowered = horner(r, series)
+    return lowered * scaling.exponent.power() if never_positive else scaling.apply(lowered)
 
 
 def exp2(x: Node) -> Node:

@@ -20,6 +20,7 @@ from foldry.schedules.cpu import CpuSchedule
 from foldry.schedules.machines import Cpu
 from foldry.schedules.profile import instructions
 from foldry.targets import tir
+from foldry.targets.cpu.abreast import AbreastEmitter
 from foldry.targets.cpu.loops import LoopEmitter
 from foldry.targets.emitter import word_names
 from foldry.targets.tir import Code, tirx, tvm
@@ -71,7 +72,7 @@ def _function(
     if schedule.rows == "resident":
         scratch = code.allocate(UINT8, lanes=64, count=schedules.SCRATCH_BYTES // 64)
         words[SCRATCH] = scratch.address_of(0)
-    emitter = LoopEmitter(nest, code, words, cpu, schedule)
+    emitter = (AbreastEmitter if schedule.abreast > 1 else LoopEmitter)(nest, code, words, cpu, schedule)
     emitter.run(begin, end)
     definitions.update(emitter.instructions.definitions)
     parameters = [table.tir, begin.tir, end.tir]

@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 
-from foldry.compiler import places
+from foldry.compiler import ir, places
 from foldry.compiler.ir import Node
 from foldry.compiler.kernel import Place, Store
 from foldry.compiler.nest import Nest
+from foldry.compiler.reducers import Reducer
 from foldry.dtypes import BOOL
 from foldry.schedules.machines import Cpu
 from foldry.targets.cpu import transposes
 from foldry.targets.cpu.instructions import Instructions
 from foldry.targets.emitter import Emitter
 from foldry.targets.tir import Code, Int, Value, integer, ramp, stored_type
+
+_INTERLEAVED = 4  # registers: logsumexp is then 1.4 times as fast as with one, and more would spill
 
 
 class LaneEmitter(Emitter):
@@ -39,10 +42,52 @@ class LaneEmitter(Emitter):
             return self._read([node.attr])[0]
         return super().operate(node, args)
 
+    def compute_all(self, nodes: Sequence[Node]) -> None:
+        """Calls of one function go as one wide vector, since each long chain would stall alone."""
+        for calls in _independent_calls(nodes) if self.lanes > 1 else []:
+            room = _INTERLEAVED * self.cpu.vector_bytes // (self.lanes * calls[0].dtype.itemsize)
+            for start in range(0, len(calls) - 1, room) if room > 1 else []:
+                self._call_together(calls[start : start + room])
+        super().compute_all(nodes)
+
+    def _call_together(self, calls: Sequence[Node]) -> None:
+        operands = [self.evaluate(call.args) for call in calls]
+        widths = {max(value.lanes for value in values) for values in operands}
+        if len(widths) > 1 or (lanes := widths.pop()) == 1:
+            return
+        every = range(len(calls) * lanes)
+        wide = [
+            self.code.shuffle([value.splat(lanes) for value in values], every)
+            for values in zip(*operands, strict=True)
+        ]
+        result = self.operate(calls[0], wide)
+        for call, first in zip(calls, every[::lanes], strict=True):
+            self.known[call] = self.code.shuffle([result], range(first, first + lanes))
+
     def any_lane(self, mask: Value) -> Value:
         if mask.lanes == 1:
             return mask
         return self.instructions.intrinsic("vector.reduce.or", [mask], BOOL, 1)
+
+    def merge_lanes(self, reducer: Reducer, states: Sequence[Sequence[Value]]) -> list[Value]:
+        """One state, whose lane `i` is that of all the lanes of `states[i]` together."""
+        period = 1
+        while len(states) > 1:
+            picks = transposes.interleavings(states[0][0], period)
+            merged = []
+            for a, b in zip(states[::2], states[1::2], strict=True):
+                pairs = list(zip(a, b, strict=True))
+                low, high = ([self.code.shuffle(pair, pick) for pair in pairs] for pick in picks)
+                merged.append(self.combine(reducer, low, high))
+            states, period = merged, 2 * period
+        state = list(states[0])
+        while (half := state[0].lanes // 2) >= period:
+            low, high = (
+                [self.code.shuffle([field], range(start, start + half)) for field in state]
+                for start in (0, half)
+            )
+            state = self.combine(reducer, low, high)
+        return state
 
     def position(self, node: Node) -> Value:
         start = integer(self.size(self.nest.operands[node.attr.operand].address))
@@ -109,3 +154,15 @@ class LaneEmitter(Emitter):
             if stride == -1:
                 vector, n = self.code.shuffle([vector], range(lanes)[::-1]), n + 1 - lanes
             array[ramp(first + n, 1, lanes)] = vector
+
+
+def _independent_calls(nodes: Sequence[Node]) -> list[list[Node]]:
+    """Groups of calls of one function. None needs another of its own group, or of a later one."""
+    depths: dict[Node, int] = {}
+    groups: dict[tuple[int, object], list[Node]] = {}
+    for node in nodes:
+        depths[node] = max((depths.get(arg, 0) for arg in node.args), default=0)
+        if node.op in ir.FUNCTIONS:
+            depths[node] += 1
+            groups.setdefault((depths[node], (node.op, node.attr, node.dtype)), []).append(node)
+    return [groups[key] for key in sorted(groups, key=lambda key: key[0])]

@@ -12,7 +12,7 @@ from typing import TypeAlias
 from foldry import dtypes, sizes
 from foldry.compiler import ir, searching
 from foldry.compiler.ir import Node
-from foldry.compiler.kernel import is_stage_result, stages
+from foldry.compiler.kernel import Store, is_stage_result, stages
 from foldry.compiler.nest import Nest
 from foldry.dtypes import BOOL, INT64, UINT64, DType
 from foldry.runtime.program import Role
@@ -24,6 +24,7 @@ from foldry.targets.tir import Code, Int, Value, integer, ramp
 
 _LINE = 64  # bytes in a cache line
 _TILES_PER_LOOK = 8
+_PART = "part"
 _Slots: TypeAlias = Callable[[], contextlib.AbstractContextManager[Int]]  # a loop over the states
 _FRESH = ir.variable("fresh", BOOL)  # the lanes of a vector that no earlier vector has covered
 
@@ -76,7 +77,10 @@ class LoopEmitter(LaneEmitter):
 
     def _strip_task(self) -> None:
         for folds in stages(self.nest.values):
-            self.strip_totals += self._accumulate(folds, self._each_in_strip, self.schedule.strip)
+            inner = self.nest.of(Role.REDUCED)[-1]
+            totals = [self.accumulator(fold, inner, self.schedule.strip) for fold in folds]
+            self.accumulate(totals, in_strip=True)
+            self.strip_totals += totals
         self._stores()
 
     @contextlib.contextmanager
@@ -97,26 +101,29 @@ class LoopEmitter(LaneEmitter):
             yield 0
 
     def _stores(self) -> None:
-        each = self._each_in_strip if self.strip else self._just_one
         if once := [store for store in self.nest.stores if not store.per_element]:
-            with each():
+            with self._each_in_strip() if self.strip else self._just_one():
                 self.store(once)
-        if not (mapped := [store for store in self.nest.stores if store.per_element]):
-            return
+        if mapped := [store for store in self.nest.stores if store.per_element]:
+            self.map(mapped)
+
+    def map(self, stores: Sequence[Store]) -> None:
+        each = self._each_in_strip if self.strip else self._just_one
         *outer, inner = self.nest.of(Role.REDUCED)
         step = self.lanes if inner == self.lane else 1
-        with self._loops(outer, [] if self.strip else [store.value for store in mapped]):
+        values = [store.value for store in stores]
+        with self._loops(outer, [] if self.strip else values):
             start, stop = self.bounds(inner)
             tile = step * self.schedule.unroll
             whole = self._end_of_tiles(start, stop, tile)
             with self.code.loop(start, whole, tile) as at, self.scope({inner: at}), each():
-                self._prefetch([store.value for store in mapped], inner, tile, folding=False)
+                self._prefetch(values, inner, tile, folding=False)
                 for offset in range(0, tile, step):
-                    self.store(self.nest.shifted_stores(mapped, inner, offset))
+                    self.store(self.nest.shifted_stores(stores, inner, offset))
             if tile > 1:
                 with self.code.loop(whole, stop, step) as at:
                     with self.scope({inner: self.code.smaller(at, stop - step)}), each():
-                        self.store(mapped)
+                        self.store(stores)
 
     @contextlib.contextmanager
     def _loops(self, loops: Sequence[int], hoisted: Sequence[Node]) -> Iterator[None]:
@@ -129,23 +136,15 @@ class LoopEmitter(LaneEmitter):
             yield
 
     def fold(self, folds: Sequence[Node]) -> None:
-        across = self.nest.of(folds[0].attr[1])[-1] == self.lane
-        first = list(map(searching.rough, folds)) if across and self.schedule.search else folds
-        for fold, accumulator in zip(
-            folds, self._accumulate(first, self._just_one, 1), strict=True
-        ):
-            state = self._merged_lanes(accumulator) if across else accumulator.result()
+        inner = self.nest.of(folds[0].attr[1])[-1]
+        searches = inner == self.lane and self.schedule.search
+        accumulators = [self.accumulator(searching.rough(f) if searches else f, inner) for f in folds]
+        self.accumulate(accumulators)
+        for fold, accumulator in zip(folds, accumulators, strict=True):
+            state = accumulator.result()
+            if inner == self.lane:
+                state = self.merge_lanes(accumulator.reducer, [state])
             self.finish(fold, state if accumulator.fold is fold else self._found(fold, state[-1]))
-
-    def _merged_lanes(self, accumulator: Accumulator) -> list[Value]:
-        state = accumulator.result()
-        while half := state[0].lanes // 2:
-            low, high = (
-                [self.code.shuffle([field], range(start, start + half)) for field in state]
-                for start in (0, half)
-            )
-            state = self.combine(accumulator.reducer, low, high)
-        return state
 
     def _found(self, fold: Node, rough_index: Value) -> list[Value]:
         """The state of the one tile that starts at that index."""
@@ -154,15 +153,21 @@ class LoopEmitter(LaneEmitter):
         stop = self.bounds(self.lane)[1]
         start = self.code.smaller((rough_index - origin).cast(INT64), stop)
         end = self.code.smaller(start + self.lanes * self.schedule.unroll, stop)
-        accumulator = self._accumulator(fold, self.lane, slots=1)
+        accumulator = self.accumulator(fold, self.lane)
         accumulator.reset()
         self._one_by_one([accumulator], self.lane, start, end, self._just_one)
-        return self._merged_lanes(accumulator)
+        return self.merge_lanes(accumulator.reducer, [accumulator.result()])
 
-    def _accumulate(self, folds: Sequence[Node], each: _Slots, slots: int) -> list[Accumulator]:
-        *outer, inner = self.nest.of(folds[0].attr[1])
+    def accumulate(
+        self,
+        accumulators: Sequence[Accumulator],
+        in_strip: bool = False,
+        end_block: Callable[[], None] | None = None,
+    ) -> None:
+        """Run sibling folds. `end_block` takes the place of their own flushes."""
+        each = self._each_in_strip if in_strip else self._just_one
+        *outer, inner = self.nest.of(accumulators[0].fold.attr[1])
         step = self.lanes if inner == self.lane else 1
-        accumulators = [self._accumulator(fold, inner, slots) for fold in folds]
         with each() as slot:
             for accumulator in accumulators:
                 accumulator.reset(slot)
@@ -170,23 +175,39 @@ class LoopEmitter(LaneEmitter):
         elements = [field for accumulator in accumulators for field in accumulator.element]
         tile = step * self.schedule.unroll
         with (
-            self._loops(outer, elements if slots == 1 else []),
+            self._loops(outer, [] if in_strip else elements),
             self._blocks(accumulators, inner, tile) as (start, stop),
         ):
             whole = self._end_of_tiles(start, stop, tile)
-            with self.code.loop(start, whole, tile) as at, self.scope({inner: at}), each() as slot:
+            with self._tiles(inner, start, whole, step) as offsets, each() as slot:
                 self._prefetch(elements, inner, tile, folding=True)
                 tiles = [
-                    [self.nest.shifted(one.element, inner, n) for n in range(0, tile, step)]
+                    [self.nest.shifted(one.element, inner, n) for n in offsets]
                     for one in accumulators
                 ]
                 absorb(accumulators, tiles, slot)
             if tile > 1:
                 self._one_by_one(accumulators, inner, whole, stop, each)
+            if end_block:
+                end_block()
+                return
             with each() as slot:
                 for accumulator in accumulators:
                     accumulator.flush(slot)
-        return accumulators
+
+    @contextlib.contextmanager
+    def _tiles(self, loop: int, start: Int, stop: Int, step: int) -> Iterator[list[sizes.Size]]:
+        """Loops over whole tiles, and gives the offsets of a tile's steps.
+
+        With several streams, the row's tiles are so many equal parts that are read side by side.
+        """
+        tile, streams = step * self.schedule.unroll, self.schedule.streams
+        first, last = self.bounds(loop)
+        self.indices[_PART] = integer((self._end_of_tiles(first, last, tile) - first) // streams)
+        starts = [sizes.symbol(_PART) * stream for stream in range(streams)]
+        with self.code.loop(start, stop, tile) as at:
+            with self.scope({loop: at if streams == 1 else (at - first) // streams + first}):
+                yield [begin + n for begin in starts for n in range(0, tile // streams, step)]
 
     def _one_by_one(
         self, accumulators: Sequence[Accumulator], loop: int, start: Int, stop: Int, each: _Slots
@@ -234,7 +255,7 @@ class LoopEmitter(LaneEmitter):
                     self.instructions.post(word, chunk)
                 self.code.leave_loop()
 
-    def _accumulator(self, fold: Node, inner: int, slots: int) -> Accumulator:
+    def accumulator(self, fold: Node, inner: int, slots: int = 1) -> Accumulator:
         varies = slots > 1 or inner == self.lane or self.lane in self.nest.free(fold)
         lanes = self.lanes if varies else 1
         return Accumulator(
@@ -268,10 +289,11 @@ class LoopEmitter(LaneEmitter):
         if loop != self.lane:  # the same columns of the next tile's rows
             ahead = [nest.moved(place, loop, tile + row) for place in loads for row in range(tile)]
         else:  # in a later stage the row is in the cache, and memory is idle
-            rows = []
-            if kept and any(map(is_stage_result, body)):
-                rows += [nest.moved(place, kept[-1], 1) for place in loads]
-                rows += [store.place for store in nest.stores if store.per_element and folding]
+            rows, abreast = [], self.schedule.abreast
+            if kept and any(is_stage_result(n) or n.op == "variable" for n in body):
+                rows += [nest.moved(place, kept[-1], abreast) for place in loads]
+                written = [store.place for store in nest.stores if store.per_element and folding]
+                rows += [nest.moved(x, kept[-1], n) for x in written for n in range(abreast)]
             ahead = [
                 nest.moved(row, loop, step)
                 for row in rows

@@ -19,6 +19,9 @@ def needs(kernel: Kernel, facts: Facts, schedule: CpuSchedule) -> Iterator[Size]
     kind = ("kept", "reduced", "nested").index(schedule.vector)
     lane = max(n for n, role in rolled.items() if min(role, 2) == kind)
     yield sizes.symbol(extent_name(lane)) - schedule.lanes
+    if schedule.abreast > 1:
+        rows = max(n for n, role in rolled.items() if role == Role.KEPT)
+        yield sizes.symbol(extent_name(rows)) - schedule.abreast
     if schedule.rows == "resident":
         (row,) = (n for n, role in rolled.items() if role == Role.REDUCED)
-        yield longest_resident_row(kernel) - sizes.symbol(extent_name(row))
+        yield longest_resident_row(kernel, schedule.abreast) - sizes.symbol(extent_name(row))

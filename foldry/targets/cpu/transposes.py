@@ -59,6 +59,16 @@ def store_columns(array: Array, first: Value, stride: Int, vectors: Sequence[Val
             array[ramp(first + column, stride, lanes)] = vector
 
 
+def interleavings(like: Value, run: int) -> tuple[list[int], list[int]]:
+    """Two shuffles of a pair of such vectors, which each take `run` lanes from them in turn."""
+    block = min(max(16 // like.dtype.itemsize, 2 * run), like.lanes)
+    low = [
+        n - n % block + n % block // (2 * run) * run + n % run + n // run % 2 * like.lanes
+        for n in range(like.lanes)
+    ]
+    return low, [n + block // 2 for n in low]
+
+
 def _block_starts(count: int, side: int) -> list[int]:
     """The last block overlaps the one before it rather than overrun."""
     return [min(start, count - side) for start in range(0, count, side)]
