@@ -40,7 +40,9 @@ def make(workload: Workload) -> tuple[Any, ...]:
     import cupy
 
     nbytes = sum(map(math.prod, workload.shapes)) * np.dtype(workload.dtype).itemsize
-    nbytes //= 4 if workload.name in ("all_rows", "any_cols") else 1  # made of floats, read as bools
+    nbytes //= (
+        4 if workload.name in ("all_rows", "any_cols") else 1
+    )  # made of floats, read as bools
     scale = 1 if is_tiny(workload) else PAIRWISE.get(workload.name, round(INPUT_BYTES / nbytes))
     shapes = [
         (shape[0] * (scale if number < workload.grows else 1), *shape[1:])

@@ -15,7 +15,7 @@ import numpy as np
 
 from foldry import dtypes, trees
 from foldry.compiler import ir, reference
-from foldry.compiler.reducers import PRODUCT, ArgExtreme
+from foldry.compiler.reducers import PRODUCT, ArgExtreme, ComplexExtreme
 
 FLOAT32_SUM_ERROR = 2e-6  # of the sum of magnitudes
 FUNCTION_ULPS = 4
@@ -93,12 +93,14 @@ class _Oracle(reference.Evaluator):
         def worst(x):
             return np.max(x, axes, keepdims=True, initial=0)
 
-        if isinstance(reducer, ArgExtreme):
-            x, error = fields[0]
-            slack = worst(error)
-            rivals = total(_distance(x, state[0]) <= error + slack)
-            index_error = np.where((slack > 0) & (rivals > 1), np.inf, 0)
-            return [Bounded(state[0], slack), Bounded(state[1], index_error)]
+        if isinstance(reducer, ArgExtreme | ComplexExtreme):  # a field ranks what ties before it
+            results, rivals, unsure = [], True, False
+            for value, (x, error) in zip(state, fields, strict=True):
+                slack = worst(error)
+                results.append(Bounded(value, np.where(unsure, np.inf, slack)))
+                rivals = rivals & (_distance(x, value) <= error + slack)
+                unsure = unsure | (slack > 0) & (total(rivals) > 1)
+            return results
         a, b = (
             tuple(ir.variable((side, n), x.dtype) for n, x in enumerate(node.args)) for side in "ab"
         )

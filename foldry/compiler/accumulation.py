@@ -7,6 +7,7 @@ from foldry.compiler import graph, ir
 from foldry.compiler.ir import Node
 from foldry.compiler.nest import Nest
 from foldry.compiler.reducers import SUM, State
+from foldry.compiler.searching import position_of
 from foldry.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
 
 # A float32 sum may be off by 33 roundings (2e-6 of the sum of magnitudes). A block spends 16 on
@@ -53,14 +54,17 @@ def _narrowed(node: Node, dtype: DType) -> Node:
     return ir.cast(node.args[0], dtype)
 
 
-def narrow_positions(nest: Nest) -> Nest:
-    """Carry the index of an arg-reduction in 32 bits where it fits: half the registers."""
+def narrow_positions(nest: Nest, beside_bytes: int = 8) -> Nest:
+    """Carry an arg-reduction's index in 32 bits where it fits, beside values up to so wide."""
 
     def narrow(node: Node) -> Node:
-        if node.op == "reduce" and node.attr[0].selects and node.args[-1].op == "position":
+        if node.op == "reduce" and (position := position_of(node)) is not None:
             *values, index = node.args
-            if values and not index.args:
-                return node.with_args([*values, Node("position", (), INT32, (), index.attr)])
+            if values[0].dtype.itemsize <= beside_bytes:
+                short = Node("position", (), INT32, (), position.attr)
+                if index is not position:
+                    short = ir.select(index.args[0], short, dtypes.bounds(INT32)[1])
+                return node.with_args([*values, short])
         if node.op == "part":
             return ir.cast(graph.parts(node.args[0])[node.attr], node.dtype)
         return node

@@ -16,7 +16,11 @@ def use_ranges(nest: Nest) -> Nest:
     def rule(node: Node) -> Node:
         if node.op == "exp" and node.args[0].op == "sub" and _is_fold(MAX, *node.args[0].args):
             return ir.decay(node.args[0])
-        if node.op == "div" and node.args[0].attr == ir.NEVER_POSITIVE and _is_fold(SUM, *node.args):
+        if (
+            node.op == "div"
+            and node.args[0].attr == ir.NEVER_POSITIVE
+            and _is_fold(SUM, *node.args)
+        ):
             return node.args[0] * (1 / node.args[1])
         return node
 

@@ -126,43 +126,70 @@ def _total(terms: Sequence[Node]) -> Node:
 
 @dataclass(frozen=True)
 class ArgExtreme(Reducer):
-    """State (value, index). NaN beats every number, and the lower index wins a tie."""
+    """State (value, index). NaN beats every number, and the lower index wins a tie.
+
+    A complex value is two fields, of which the second settles ties and only the first may be NaN.
+    """
 
     largest: bool
+    selects = idempotent = True
 
     @property
     def name(self) -> str:
         return "argmax" if self.largest else "argmin"
 
-    @property
-    def selects(self) -> bool:
-        return True
-
-    @property
-    def idempotent(self) -> bool:
-        return True
-
     def identity(self, types: Sequence[DType]) -> tuple[float, ...]:
-        return dtypes.bounds(types[0])[not self.largest], dtypes.bounds(types[1])[1]
+        worst = (dtypes.bounds(dtype)[not self.largest] for dtype in types[:-1])
+        return *worst, dtypes.bounds(types[-1])[1]
 
     def lift(self, values: State, index: Node) -> State:
-        return values[0], index
+        return *values, index
 
     def combine(self, a: State, b: State) -> State:
-        return _pick(self._beats(b[0], a[0]) | (~self._beats(a[0], b[0]) & (b[1] < a[1])), b, a)
+        return _pick(self._beats(b, a) | (~self._beats(a, b) & (b[-1] < a[-1])), b, a)
 
     def finish(self, state: State, count: Node) -> State:
-        return (state[1],)
+        return state[-1:]
 
     def tile(self, states: Sequence[State]) -> State:
-        if any(index.op != "position" for _, index in states):
+        if any(state[-1].op != "position" for state in states):
             return super().tile(states)
-        # The indices rise along the tile, so ties need no comparison.
-        return pairwise(states, lambda a, b: _pick(self._beats(b[0], a[0]), b, a))
+        return pairwise(states, self.earlier_or_better)  # the indices rise along the tile
 
-    def _beats(self, x: Node, y: Node) -> Node:
-        beats = ~(x <= y) if self.largest else ~(y <= x)
-        return beats & ir.equal(y, y) if x.dtype.kind == "f" else beats
+    def earlier_or_better(self, earlier: State, later: State) -> State:
+        """`combine`, without comparing the indices."""
+        return _pick(self._beats(later, earlier), later, earlier)
+
+    def _beats(self, a: State, b: State) -> Node:
+        return _beats(a[:-1], b[:-1], self.largest)
+
+
+@dataclass(frozen=True)
+class ComplexExtreme(Reducer):
+    """State (real, imaginary), ordered as an ArgExtreme orders them."""
+
+    largest: bool
+    selects = idempotent = True
+
+    @property
+    def name(self) -> str:
+        return "max" if self.largest else "min"
+
+    def identity(self, types: Sequence[DType]) -> tuple[float, ...]:
+        return tuple(dtypes.bounds(dtype)[not self.largest] for dtype in types)
+
+    def combine(self, a: State, b: State) -> State:
+        return _pick(_beats(b, a, self.largest), b, a)
+
+
+def _beats(a: State, b: State, largest: bool) -> Node:
+    x, y = a[0], b[0]
+    beats = ~(x <= y) if largest else ~(y <= x)
+    if x.dtype.kind == "f":
+        beats &= ir.equal(y, y)
+    if len(a) > 1:
+        beats |= ir.equal(x, y) & (b[1] < a[1] if largest else a[1] < b[1])
+    return beats
 
 
 def _pick(condition: Node, a: State, b: State) -> State:

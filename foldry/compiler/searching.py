@@ -16,20 +16,38 @@ from foldry.dtypes import BOOL
 
 @dataclass(frozen=True)
 class _Rough(ArgExtreme):
-    """The index is that of the tile's first element: at most a tile short of the true one."""
+    """The index is the tile's lowest, and so less than a tile short of the true one.
+
+    Where nothing is masked and nothing beats the identity, it stays at the identity's.
+    """
+
+    masked: bool
 
     def tile(self, states: Sequence[State]) -> State:
         (value,) = (MAX if self.largest else MIN).tile([state[:1] for state in states])
-        return value, states[0][1]
+        (index,) = MIN.tile([state[1:] for state in states]) if self.masked else states[0][1:]
+        return value, index
+
+    def absorb(self, running: State, states: Sequence[State]) -> State:
+        return (self.combine if self.masked else self.earlier_or_better)(running, self.tile(states))
+
+
+def position_of(fold: Node) -> Node | None:
+    """The position that an arg-reduction takes for an element's index, unless that is masked."""
+    index = fold.args[-1]
+    if index.op == "select" and index.args[2].op == "const":
+        index = index.args[1]
+    is_plain = index.op == "position" and not index.args
+    return index if is_plain and isinstance(fold.attr[0], ArgExtreme) else None
 
 
 def rough(fold: Node) -> Node:
     """A fold that only finds the tile with the answer; the fold itself if it has no such form."""
     reducer, role = fold.attr
-    index = fold.args[-1]
-    if not isinstance(reducer, ArgExtreme) or index.op != "position" or index.args:
+    if len(fold.args) != 2 or (position := position_of(fold)) is None:
         return fold
-    return Node("reduce", fold.args, fold.dtype, (), (_Rough(reducer.largest), role))
+    rougher = _Rough(reducer.largest, masked=position is not fold.args[-1])
+    return Node("reduce", fold.args, fold.dtype, (), (rougher, role))
 
 
 def is_settled(fold: Node, best: Node) -> Node | None:

@@ -18,6 +18,7 @@ from foldry.compiler.reducers import (
     SUM,
     XOR,
     ArgExtreme,
+    ComplexExtreme,
     Plain,
     Recorded,
 )
@@ -57,10 +58,13 @@ def _extreme(reducer: Plain, fold: Fold, x: Parts) -> Parts:
         return fold.states(OR if reducer is MAX else AND, x)
     if len(x) == 1:
         return fold.states(reducer, x)
-    # Complex numbers are ordered by real part, then by imaginary part. NaN in either spreads.
-    real = fold(reducer, ir.select(ir.isnan(x[1]), np.nan, x[0]))
-    imag = fold(reducer, reducer.mask(ir.equal(x[0], real), x[1:])[0])
+    real, imag = fold.states(ComplexExtreme(largest=reducer is MAX), _ranked(x))
     return real, ir.select(ir.isnan(real), np.nan, imag)
+
+
+def _ranked(x: Parts) -> Parts:
+    """Complex numbers are ordered by real part, then by imaginary part. NaN in either spreads."""
+    return x if len(x) == 1 else (ir.select(ir.isnan(x[1]), np.nan, x[0]), x[1])
 
 
 def _extreme_or_nan(reducer: Plain) -> _Folder:
@@ -150,13 +154,8 @@ def _arg_extreme(
     fold = Fold(x, axis, keepdims)
     if skip_nans:
         fold.skip_nans(x)
-    if len(x.parts) == 2:
-        real, imag = x.parts
-        best = _extreme(MAX if reducer.largest else MIN, fold, x.parts)
-        wins = ir.isnan(real) | ir.isnan(imag) | ir.equal(real, best[0]) & ir.equal(imag, best[1])
-        index = fold(ARGMAX, ir.cast(wins, UINT8))
-    else:
-        index = fold(reducer, ir.cast(x.parts[0], UINT8) if x.dtype == BOOL else x.parts[0])
+    keys = (ir.cast(x.parts[0], UINT8),) if x.dtype == BOOL else _ranked(x.parts)
+    (index,) = fold.states(reducer, keys)
     name = "argmax" if reducer.largest else "argmin"
     index = fold.unless_empty(index, f"attempt to get {name} of an empty sequence")
     if skip_nans and is_inexact(x.dtype):

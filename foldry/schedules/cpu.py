@@ -115,7 +115,8 @@ class Passes(NamedTuple):
 
 
 def passes(kernel: Kernel, assumed: Facts, schedule: CpuSchedule) -> Passes:
-    nest = use_ranges(narrow_positions(specialise(kernel, assumed)))
+    # Beside 64-bit values, a narrow index would need each comparison's mask packed.
+    nest = use_ranges(narrow_positions(specialise(kernel, assumed), beside_bytes=4))
     if schedule.rows == "merged":
         nest = nest.with_values(streaming.stream(nest.values))
 

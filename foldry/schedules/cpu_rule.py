@@ -46,7 +46,7 @@ def default(kernel: Kernel, geometry: Geometry, cpu: Cpu) -> CpuSchedule:
     elements = math.prod(map(geometry.count, geometry.roles[:2])) * max(
         map(geometry.count, geometry.roles[2:]), default=1
     )
-    large = elements >= SPECIALISE_FROM
+    large = elements * _dearness(about) >= SPECIALISE_FROM
     full = cpu.vector_bytes // about.lane_bytes
     abreast = _abreast(about, geometry, full, elements)
     options = [
@@ -60,6 +60,11 @@ def default(kernel: Kernel, geometry: Geometry, cpu: Cpu) -> CpuSchedule:
     if set(geometry.of(Role.REDUCED)) - set(flattened_loops(geometry, schedule.flatten)):
         schedule = _shared_out(schedule, about, geometry, elements)
     return fit(schedule, kernel, geometry)
+
+
+def _dearness(about: Profile) -> int:
+    """How many elements of a float32 sum one element is worth."""
+    return min(power_of_two(about.instructions // 8), 4) * max(about.lane_bytes // 4, 1)
 
 
 def _tiled(schedule: CpuSchedule, about: Profile, geometry: Geometry, full: int) -> CpuSchedule:
@@ -107,7 +112,7 @@ def _shared_out(
     flattened = flattened_loops(geometry, schedule.flatten)
     rows = steps(geometry, set(geometry.of(Role.KEPT)) - set(flattened))
     length = geometry.count(Role.REDUCED)
-    width, grain, dearness = 1, ROW_GRAIN, min(power_of_two(about.instructions // 8), 4)
+    width, grain, dearness = 1, ROW_GRAIN, _dearness(about)
     if schedule.vector == "kept":
         columns = geometry.loops[vector_loop(geometry, schedule)].extent or 1
         if _streams_rows(geometry, schedule):
@@ -120,20 +125,23 @@ def _shared_out(
             schedule = replace(schedule, strip=max(min(strip, widest), 2))
         width = min(schedule.strip * schedule.lanes, columns)
         rows = rows // columns * math.ceil(columns / width)
-        grain, dearness = COLUMN_GRAIN * (16 if width < 128 else 1), 1
+        grain = COLUMN_GRAIN * (16 if width < 128 else dearness)
     if len(geometry.roles) > 2:
         grain //= 16
-    if rows < ENOUGH_TASKS and length >= 2 * grain and elements * dearness >= SPECIALISE_FROM:
+    grain //= dearness
+    if rows < ENOUGH_TASKS and length >= 2 * grain and elements * dearness >= 2 * ROW_GRAIN:
         long = schedule.vector == "reduced" and geometry.loops[-1].extent >= ROW_GRAIN
         streams = power_of_two(4 // (about.streams or 1)) if long else 1
-        schedule = replace(schedule, split=TASKS, grain=grain // dearness, streams=streams)
+        schedule = replace(schedule, split=TASKS, grain=grain, streams=streams)
 
     cached = not schedule.split and length * width * about.lane_bytes <= CACHED_ROW_BYTES
     # Merging computes a kept value again in the map, which only a split or a strip makes up for.
     repays = schedule.split or schedule.vector == "kept" or not about.kept_rows
     if about.merged_stages < about.stages and not cached and repays:
         short = about.instructions * steps(geometry, flattened) <= 48
-        return replace(schedule, rows="merged", unroll=8 if short else schedule.unroll)
+        narrow = schedule.vector == "kept" and width < 128  # its tiles zigzag through few pages
+        unroll = 8 if short else schedule.unroll
+        return replace(schedule, rows="merged", unroll=unroll, prefetch=narrow)
     prefetch = cached and schedule.vector == "reduced" and about.stages + about.maps > 1
     return replace(
         schedule, rows="resident" if about.kept_rows else "recomputed", prefetch=prefetch
@@ -238,8 +246,9 @@ def _cost(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> float:
         visits *= math.prod(trips[number] for number in flattened if strides[number])
         if abs(strides[lane]) > 1:
             columns = any(abs(strides[number]) == 1 for number in flattened)
-            visits *= 3 if columns or strides[lane] == 2 else 2 * schedule.lanes
-        cost += visits
+            shuffled = 3 if abs(strides[lane]) <= 4 else max(3, schedule.lanes // 2)
+            visits *= shuffled if columns or strides[lane] == 2 else 2 * schedule.lanes
+        cost += visits + _lines_read_again(schedule, geometry, operand)
     for role in geometry.roles:
         if loops := [number for number in geometry.of(role) if number not in flattened]:
             starts = math.prod(trips[: loops[-1]])
@@ -248,11 +257,27 @@ def _cost(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> float:
     return cost * (1 + len(flattened) / 8)  # a specialised kernel must be clearly better
 
 
+def _lines_read_again(schedule: CpuSchedule, geometry: Geometry, operand: int) -> int:
+    """Lanes down the long columns of a matrix pull in each cache line once for every column."""
+    flat = flattened_loops(geometry, schedule.flatten)
+    paces = {
+        n: abs(loop.strides[operand]) for n, loop in enumerate(geometry.loops) if n not in flat
+    }
+    lane = vector_loop(geometry, schedule)
+    crossed = lane in geometry.of(Role.REDUCED) and any(
+        0 < paces.get(n, 0) < paces[lane] for n in geometry.of(Role.KEPT)
+    )
+    footprint = geometry.footprint(operand)
+    return 2 * footprint if crossed and footprint >= 2**13 else 0
+
+
 def _has_only_flat_rows(geometry: Geometry, schedule: CpuSchedule) -> bool:
     """Whether a matrix with long rows has so few of them that they are all written out."""
     flat = flattened_loops(geometry, schedule.flatten)
     long = geometry.loops[vector_loop(geometry, schedule)].extent >= 256
-    return long and set(geometry.of(Role.REDUCED)) <= set(flat) and _streams_rows(geometry, schedule)
+    return (
+        long and set(geometry.of(Role.REDUCED)) <= set(flat) and _streams_rows(geometry, schedule)
+    )
 
 
 def _streams_rows(geometry: Geometry, schedule: CpuSchedule) -> bool:

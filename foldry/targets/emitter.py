@@ -28,7 +28,9 @@ _ARITHMETIC = {
 
 
 @functools.cache
-def _spelled_out(op: str, attr: object, sources: tuple[DType, ...], dtype: DType) -> tuple[State, Node] | None:
+def _spelled_out(
+    op: str, attr: object, sources: tuple[DType, ...], dtype: DType
+) -> tuple[State, Node] | None:
     """The operation in simpler ones, with the variables that stand for its operands."""
     args = tuple(map(ir.variable, range(len(sources)), sources))
     x = args[0]
@@ -217,7 +219,9 @@ class Emitter(ABC):
         args = [arg.splat(lanes) for arg in args]
         if (value := self.instruction(node, args)) is not None:
             return value
-        if spelled := _spelled_out(node.op, node.attr, tuple(arg.dtype for arg in args), node.dtype):
+        if spelled := _spelled_out(
+            node.op, node.attr, tuple(arg.dtype for arg in args), node.dtype
+        ):
             return self.apply([spelled[1]], dict(zip(spelled[0], args, strict=True)))[0]
         if node.op == "cast":
             return self.code.let(args[0].cast(node.dtype).tir, node.dtype, lanes)

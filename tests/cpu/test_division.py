@@ -12,7 +12,8 @@ def normalise(e):
 def test_shifted_exponentials_are_not_divided_one_by_one():
     x = np.zeros((64, 512), "float32")
     graph = foldry.trace(lambda x: normalise(np.exp(x - x.max(1, keepdims=True))), x)
-    assert "divps" not in foldry.compile(graph, "x86:avx2").kernels[0].source
+    row_by_row = foldry.CpuSchedule()  # rows abreast would share one vector division
+    assert "divps" not in foldry.compile(graph, "x86:avx2", row_by_row).kernels[0].source
 
 
 def test_a_total_whose_reciprocal_overflows():

@@ -119,3 +119,27 @@ def test_200_sizes_need_at_most_6_kernels(fn, shapes, top, target):
         ).kernels
         variants.update((kernel.kernel, *choice) for choice in kernel.variants)
     assert len(variants) <= 6, [schedule for _, _, schedule in variants]
+
+
+@pytest.mark.parametrize("abreast", [2, 8])
+@pytest.mark.parametrize(
+    "fn",
+    [matrix.softmax, lambda x: (x.var(1), x.argmin(1), (x > 0).sum(1) + x[:, 0])],
+    ids=["softmax", "siblings"],
+)
+def test_rows_abreast_of_every_ragged_size(fn, abreast):
+    schedule = CpuSchedule(unroll=2, rows="resident", abreast=abreast)
+    for shape in [(8, 8), (9, 15), (23, 17), (17, 300), (8, 65_536 // abreast)]:
+        x = fuzzing.guarded(sample(*shape), at_end=True)
+        assert fuzzing.run(fn, [x], schedule=schedule, named=True).kernels[0].schedule.abreast > 1
+
+
+@pytest.mark.parametrize("split", [0, 5])
+def test_streams_cover_a_row_once(split):
+    schedule = CpuSchedule(unroll=8, split=split, streams=4)
+    graph = foldry.trace(lambda x: (x.sum(), x.argmax()), foldry.Spec(("n",)))
+    module = foldry.compile(graph, schedule=schedule)
+    assert module.kernels[0].schedule.streams == 4
+    for length in (8, 63, 64, 65, 1023, 1025, 5003):
+        x = fuzzing.guarded(np.arange(length, dtype="float32") % 777, at_end=True)
+        assert module(x) == (x.sum(), x.argmax())

@@ -1,5 +1,8 @@
 """Folds that skip work on long rows still give the first index, and the right truth."""
 
+import mmap
+import resource
+
 import fuzzing
 import numpy as np
 import pytest
@@ -50,6 +53,15 @@ def test_ties_nans_and_the_ends_of_the_type(schedule, dtype, backgrounds, marks)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
+def test_skipped_nans_never_win_even_against_the_worst_value(schedule):
+    module = compiled(lambda x: np.nanargmax(x[1:], axis=1), "float64", schedule)
+    for length in LENGTHS:
+        x = rows_with_marks(length, np.nan, (-np.inf, -np.inf, 0), "float64")
+        ranks = np.nan_to_num(x[1:], nan=-2, neginf=-1)
+        np.testing.assert_array_equal(module(x), ranks.argmax(1))
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("name", ["any", "all", "argmax", "argmin"])
 def test_a_fold_of_bools_stops_without_missing_anything(schedule, name):
     module = compiled(lambda x: getattr(np, name)(x, axis=1), "bool", schedule)
@@ -61,12 +73,30 @@ def test_a_fold_of_bools_stops_without_missing_anything(schedule, name):
 
 @pytest.mark.parametrize("name", ["any", "argmax"])
 def test_nothing_is_read_far_beyond_the_first_true_value(name):
-    """The array claims a gigabyte, of which only the start can be read at all."""
-    start = fuzzing.guarded(np.arange(2**16) == 1000, at_end=True)
-    x = np.lib.stride_tricks.as_strided(start, (2**30,))
-    before = foldry.get_num_threads()
+    """Untouched memory shows each page that is read as a fault."""
+    memory = mmap.mmap(-1, 2**30, mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_NOHUGEPAGE)
+    x, search = np.frombuffer(memory, bool), getattr(foldry, name)
+    x[100_000] = True
+    search(np.broadcast_to(True, x.shape).copy())  # compiles
+    threads = foldry.get_num_threads()
     foldry.set_num_threads(1)  # a second one would begin in the middle
     try:
-        assert getattr(foldry, name)(x) == getattr(np, name)(start)
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        assert search(x) == getattr(np, name)(x)
+        assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before < 1000  # of 262,144
     finally:
-        foldry.set_num_threads(before)
+        foldry.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_complex_numbers_rank_as_in_numpy(axis):
+    rng = np.random.default_rng(0)
+    values, odds = [-np.inf, 0, 1, np.inf, np.nan], [0.005, 0.5, 0.486, 0.005, 0.004]
+    x = rng.choice(values, (90, 140), p=odds).view(complex)
+
+    def extremes(x):
+        return x.argmax(axis), x.argmin(axis), x.max(axis), x.min(axis)
+
+    for got, wanted in zip(foldry.jit(extremes)(x), extremes(x), strict=True):
+        np.testing.assert_array_equal(got, wanted)

@@ -72,7 +72,9 @@ def _function(
     if schedule.rows == "resident":
         scratch = code.allocate(UINT8, lanes=64, count=schedules.SCRATCH_BYTES // 64)
         words[SCRATCH] = scratch.address_of(0)
-    emitter = (AbreastEmitter if schedule.abreast > 1 else LoopEmitter)(nest, code, words, cpu, schedule)
+    emitter = (AbreastEmitter if schedule.abreast > 1 else LoopEmitter)(
+        nest, code, words, cpu, schedule
+    )
     emitter.run(begin, end)
     definitions.update(emitter.instructions.definitions)
     parameters = [table.tir, begin.tir, end.tir]

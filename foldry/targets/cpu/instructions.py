@@ -23,6 +23,7 @@ class Instructions:
     def __init__(self, code: Code, cpu: Cpu) -> None:
         self.code, self.cpu = code, cpu
         self.definitions: dict[str, str] = {}
+        self._unpoisoned: dict[Value, tuple[Value, Value]] = {}
 
     def operate(self, node: Node, args: Sequence[Value]) -> Value | None:
         """None for what plain TIR does right."""
@@ -45,7 +46,7 @@ class Instructions:
         if op == "fma" and not self.cpu.fma:
             return self.code.let(tirx.Add(self._product(*args[:2]).tir, args[2].tir), dtype, lanes)
         if op in ("max", "min"):
-            return self.poisoned(self.ordered_extreme(op, *args), self.unordered(*args))
+            return self._extreme(op, *args)
         if op == "libm":
             return self._lane_by_lane(node.attr + "f" * (dtype == FLOAT32), args)
         return self.intrinsic(_INTRINSICS[op], args, dtype, lanes) if op in _INTRINSICS else None
@@ -55,14 +56,25 @@ class Instructions:
         call = tirx.call_llvm_pure_intrin(result, f"llvm.{name}", *(arg.tir for arg in args))
         return self.code.let(call, dtype, lanes)
 
-    def ordered_extreme(self, op: str, a: Value, b: Value) -> Value:
-        """One instruction, but of no particular value if either is NaN."""
-        return self.code.select(b < a if op == "max" else a < b, a, b)
+    def _extreme(self, op: str, a: Value, b: Value) -> Value:
+        """One instruction finds it unless there is a NaN, which a mask beside it notes.
 
-    def unordered(self, a: Value, b: Value) -> Value:
-        return self._inline("unordered", "%r = fcmp uno {a} %a0, %a1", [a, b], BOOL)
+        A tree of these passes the masks up, so that only its root has to act on them.
+        """
+        (x, x_nan), (y, y_nan) = (self._unpoisoned.get(value, (value, None)) for value in (a, b))
+        masks = [mask for mask in (x_nan, y_nan) if mask is not None]
+        if plain := [value for value in (a, b) if value not in self._unpoisoned]:
+            pair = [plain[0], plain[-1]]
+            masks.append(self._inline("unordered", "%r = fcmp uno {a} %a0, %a1", pair, BOOL))
+        nan = (
+            masks[0] if len(masks) == 1 else self._inline("or", "%r = or {a} %a0, %a1", masks, BOOL)
+        )
+        ordered = self.code.select(y < x if op == "max" else x < y, x, y)
+        result = self._poisoned(ordered, nan)
+        self._unpoisoned[result] = ordered, nan
+        return result
 
-    def poisoned(self, x: Value, mask: Value) -> Value:
+    def _poisoned(self, x: Value, mask: Value) -> Value:
         """NaN where the mask holds: setting every bit is cheaper than a blend."""
         bits = _llvm_type(dtypes.integer("i", x.dtype.itemsize), x.lanes)
         body = f"""%m = sext {_llvm_type(BOOL, x.lanes)} %a1 to {bits}

@@ -138,7 +138,9 @@ class LoopEmitter(LaneEmitter):
     def fold(self, folds: Sequence[Node]) -> None:
         inner = self.nest.of(folds[0].attr[1])[-1]
         searches = inner == self.lane and self.schedule.search
-        accumulators = [self.accumulator(searching.rough(f) if searches else f, inner) for f in folds]
+        accumulators = [
+            self.accumulator(searching.rough(f) if searches else f, inner) for f in folds
+        ]
         self.accumulate(accumulators)
         for fold, accumulator in zip(folds, accumulators, strict=True):
             state = accumulator.result()
@@ -148,10 +150,13 @@ class LoopEmitter(LaneEmitter):
 
     def _found(self, fold: Node, rough_index: Value) -> list[Value]:
         """The state of the one tile that starts at that index."""
+        position = searching.position_of(fold)
+        assert position is not None
         with self.scope({self.lane: 0}):
-            origin = self.code.shuffle([self.position(fold.args[-1])], [0])
-        stop = self.bounds(self.lane)[1]
-        start = self.code.smaller((rough_index - origin).cast(INT64), stop)
+            origin = self.code.shuffle([self.position(position)], [0])
+        first, stop = self.bounds(self.lane)
+        step = (rough_index - origin).cast(INT64)
+        start = self.code.select(step < stop, step, integer(first))
         end = self.code.smaller(start + self.lanes * self.schedule.unroll, stop)
         accumulator = self.accumulator(fold, self.lane)
         accumulator.reset()
