@@ -4,6 +4,8 @@ Inductor takes long to compile: name one model to have each run fit in a minute.
 """
 
 import argparse
+import operator
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -45,9 +47,9 @@ def race(name: str, backends: list[str], rounds: int) -> None:
     errors = {key: float((run(*args) - expected).abs().max()) for key, run in runners.items()}
     seconds: dict[str, list[float]] = {key: [] for key in runners}
     for _ in range(rounds):
-        for key, run in runners.items():
+        for key in random.sample(list(runners), len(runners)):  # each leaves its own heap behind
             start = time.perf_counter()
-            run(*args)
+            runners[key](*args)
             seconds[key].append(time.perf_counter() - start)
     print(
         f"{name} on {tuple(args[0].shape)}, {torch.get_num_threads()} threads, median of {rounds}: "
@@ -55,7 +57,7 @@ def race(name: str, backends: list[str], rounds: int) -> None:
     )
     medians = {key: statistics.median(times) for key, times in seconds.items()}
     for key, median in medians.items():
-        speed = medians["eager"] / median
+        speed = statistics.median(map(operator.truediv, seconds["eager"], seconds[key]))
         print(f"  {key:9}{median * 1e3:8.2f} ms  {speed:.2f}x  differs by {errors[key]:.1e}")
 
 
@@ -63,8 +65,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--backends", nargs="+", default=["foldry", "inductor"])
-    parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--rounds", type=int, default=101)
     options = parser.parse_args()
+    random.seed(0)
     torch.manual_seed(0)
     for name in options.models:
         race(name, options.backends, options.rounds)

@@ -85,21 +85,22 @@ def _tiled(schedule: CpuSchedule, about: Profile, geometry: Geometry, full: int)
         elif extent >= 16 * full and not flattened:  # there is no tile, so a wide vector stands in
             return replace(schedule, lanes=min(full * 4, 64))
     if schedule.abreast > 1:
-        unroll = max(4 // schedule.abreast, 1) if about.chained else 2
+        together = schedule.abreast * about.fields
+        unroll = max(4 // schedule.abreast, 1) if about.chained else 2 if together > 2 else 4
     return replace(schedule, unroll=min(unroll, 2) if schedule.lanes == 1 else unroll)
 
 
 def _abreast(about: Profile, geometry: Geometry, full: int, elements: int) -> int:
     """As many rows as leave their states in registers, if the rows are short enough to gain."""
     vectors, rows = geometry.loops[-1].extent // full, geometry.count(Role.KEPT)
-    wanted = 1
+    plain = about.stages + about.maps + about.streams == 2 and not about.chained
     if vectors <= 16:
         wanted = 8 if elements >= SPECIALISE_FROM else 4
     elif vectors <= 96:  # from memory, such neighbours defeat the hardware's prefetcher
         cached = elements * about.lane_bytes * about.streams <= CACHED_BYTES
-        wanted = 1 if not cached else 2 if about.chained else 4
-    elif about.stages + about.maps + about.streams == 2 and not about.chained and rows >= 256:
-        wanted = 4  # four long streams read 15% faster than one
+        wanted = 1 if not cached else 4 if plain else 2
+    else:  # four long streams read 15% faster than one
+        wanted = 4 if plain and rows >= 256 else 1
     if not about.stages or rows < ENOUGH_TASKS:
         return 1
     return min(wanted, power_of_two(8 // about.fields))

@@ -184,3 +184,11 @@ def test_interpolation_stays_one_operator(mode):
     assert names.count(f"aten::upsample_{mode}2d") >= 2 and "aten::_unsafe_index" not in names
     other = torch.randn(2, 3, 12, 6)  # now with symbolic sizes
     torch.testing.assert_close(run(other), fn(other))
+
+
+def test_a_region_reads_each_call_s_own_layout(take_all):
+    run, x = compiled(lambda x: (x * 2).softmax(-1), dynamic=True), torch.randn(40, 60)
+    negated = torch.complex(x, x).conj().imag  # its memory holds the opposite of its values
+    for y in (x, x + 1, x[:, :50], x[:30], x[:, ::2], torch.complex(x, x).imag, negated):
+        for _ in range(2):
+            torch.testing.assert_close(run(y), (y * 2).softmax(-1))

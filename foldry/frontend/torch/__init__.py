@@ -9,7 +9,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 
-from foldry.frontend.torch import operators, regions, resizing
+from foldry.frontend.torch import calling, operators, regions, resizing
 from foldry.frontend.torch.fusing import fused
 
 # How many reductions were "taken" and "left" to torch, over all the graphs of this process.
@@ -40,5 +40,7 @@ def _compile(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
             calls[region] = outcome
     taken = sum(operators.is_reduction(node) for region in calls for node in region.nodes)
     reductions.update(taken=taken, left=present - taken)
+    graph = regions.replace(module.graph, calls)
+    calling.use_bindings(graph)
     # Boxed arguments let the backward graph free each saved tensor after its last use.
-    return boxed_nop(fx.GraphModule(module, regions.replace(module.graph, calls)), example_inputs)
+    return boxed_nop(fx.GraphModule(module, graph), example_inputs)

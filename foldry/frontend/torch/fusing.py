@@ -1,22 +1,17 @@
 """Turns a region into a function from tensors to tensors, if that will be quicker than torch."""
 
-import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
-import torch
 
 from foldry import pipeline, sizes
 from foldry.compiler import ir
 from foldry.compiler.graph import Graph
 from foldry.errors import UnsupportedError
-from foldry.frontend.torch import operators, values
+from foldry.frontend.torch import calling, operators, values
 from foldry.frontend.torch.regions import Region
 from foldry.frontend.trace import trace
 from foldry.frontend.views import permuted
-from foldry.runtime import arrays, native, pool
 from foldry.runtime.module import Module
 from foldry.runtime.program import Program
 from foldry.targets.names import resolve
@@ -40,8 +35,8 @@ def fused(region: Region) -> Callable[..., Any] | str:
     ours, theirs = _cost(region, module.program), _cost_in_torch(region)
     if ours > theirs:
         return f"fused it would cost {ours:,} bytes of traffic, against {theirs:,}"
-    examples = map(values.example, region.inputs)
-    return _caller(module, [values.NUMBERS.get(type(x), arrays.adopt) for x in examples], orders)
+    numbers = [values.NUMBERS.get(type(values.example(node))) for node in region.inputs]
+    return calling.region_function(module, numbers, orders)
 
 
 def _memory_order(x: Any) -> tuple[int, ...] | None:
@@ -110,35 +105,3 @@ def _cost_in_torch(region: Region) -> int:
             moved = [*read * passes, *values.tensors(node)]
             cost += OPERATOR_BYTES + sum(map(values.typical_bytes, moved))
     return cost
-
-
-def _caller(
-    module: Module, adopters: Sequence[Callable[[Any], Any]], orders: Sequence[Any]
-) -> Callable[..., Any]:
-    restoring = [
-        None if list(order) == sorted(order) else np.argsort(order).tolist() for order in orders
-    ]
-    state, parallel = native.pool_state(), _openmp_parallel()
-
-    def foldry_region(*inputs: Any) -> list[Any]:
-        # torch's workers spin between its operators, and would keep the cores from foldry's.
-        state[pool.OPENMP] = parallel
-        try:
-            results = module(*[adopt(x) for adopt, x in zip(adopters, inputs, strict=True)])
-        finally:
-            state[pool.OPENMP] = 0
-        tensors = (arrays.as_tensor(x).contiguous() for x in results)
-        return [
-            x if axes is None else x.permute(axes)
-            for x, axes in zip(tensors, restoring, strict=True)
-        ]
-
-    return foldry_region
-
-
-@functools.cache
-def _openmp_parallel() -> int:
-    """The address of the function that runs a job on torch's threads; 0 without OpenMP."""
-    if not torch.backends.openmp.is_available():
-        return 0
-    return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0

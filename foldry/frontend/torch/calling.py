@@ -1,0 +1,85 @@
+"""Keeps the calls of a compiled graph cheap.
+
+They run between matrix products, on cold caches, where each step of Python costs ten times what it
+does in a loop.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from foldry.runtime import arrays, native, pool
+from foldry.runtime.dispatch import Memo
+from foldry.runtime.module import Module
+
+_ops = torch.ops.aten
+# The same operators with the same parameters, through the quicker bindings that eager mode uses.
+_FUNCTIONS = {
+    _ops.addmm.default: torch.addmm,
+    _ops.bmm.default: torch.bmm,
+    _ops.mm.default: torch.mm,
+    _ops.permute.default: torch.permute,
+    _ops.select.int: torch.select,
+    _ops.t.default: torch.t,
+    _ops.transpose.int: torch.transpose,
+    _ops.unsqueeze.default: torch.unsqueeze,
+}
+_METHODS = {_ops.expand.default: "expand", _ops.view.default: "view"}
+
+
+def use_bindings(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if node.target in _METHODS:
+            node.op, node.target = "call_method", _METHODS[node.target]
+        elif node.target in _FUNCTIONS:
+            node.target = _FUNCTIONS[node.target]
+
+
+def region_function(
+    module: Module, numbers: Sequence[type | None], orders: Sequence[Any]
+) -> Callable[..., Any]:
+    """`numbers` has the type of each input that is no tensor; `orders` each result's axes."""
+    restoring = [
+        None if list(order) == sorted(order) else np.argsort(order).tolist() for order in orders
+    ]
+    state, parallel = native.pool_state(), _openmp_parallel()
+    launches = Memo[Callable[..., Any]]()
+
+    def foldry_region(*inputs: Any) -> list[Any]:
+        # A launch takes an address for an array, which saves making a NumPy view of each tensor.
+        words, layouts = [], []
+        for number, x in zip(numbers, inputs, strict=True):
+            words.append(number(x) if number else x.data_ptr())
+            if not number:
+                layouts.append((x.shape, x.stride(), words[-1] == 0 or x.is_neg()))
+        if (launch := launches.get(key := tuple(layouts))) is None:
+            words = [(number or arrays.adopt)(x) for number, x in zip(numbers, inputs, strict=True)]
+            launch = module.bind(words, ())
+            if not any(is_lazy for _, _, is_lazy in layouts):  # else its memory is not its value
+                launches.put(key, launch)
+        # torch's workers spin between its operators, and would keep the cores from foldry's.
+        state[pool.OPENMP] = parallel
+        try:
+            results = launch(*words)
+        finally:
+            state[pool.OPENMP] = 0
+        tensors = (arrays.as_tensor(x).contiguous() for x in results)
+        return [
+            x if axes is None else x.permute(axes)
+            for x, axes in zip(tensors, restoring, strict=True)
+        ]
+
+    return foldry_region
+
+
+@functools.cache
+def _openmp_parallel() -> int:
+    """The address of the function that runs a job on torch's threads; 0 without OpenMP."""
+    if not torch.backends.openmp.is_available():
+        return 0
+    return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
