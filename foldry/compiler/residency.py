@@ -45,8 +45,8 @@ def worth_keeping(stores: tuple[Store, ...], varies: Callable[[Node], bool]) -> 
 
 
 def row_room(room: int, rows: int) -> int:
-    """Each row's share of the bytes, in whole cache lines."""
-    return room // rows // 64 * 64
+    """Each row's share of the bytes, which holds a whole `row_pitch` of any type."""
+    return room // rows // (8 * _LINE_ELEMENTS) * 8 * _LINE_ELEMENTS
 
 
 def row_pitch(length: Size) -> Size:

@@ -22,7 +22,7 @@ from foldry.schedules.profile import profile
 from foldry.sizes import Size
 from foldry.spec import Spec
 
-_STRIP_STATE_BYTES = 2**14
+_STRIP_STATE_BYTES, _SCRATCH_BYTES = 2**14, 2**16
 _WORTH_A_VARIANT = 2**15  # elements; smaller calls borrow the code of larger ones
 
 
@@ -88,15 +88,14 @@ def _case(kernel: FusedKernel, form: Geometry, named: Mapping[str, int]) -> Case
 
 
 def _for_a_small_stack(schedule: CpuSchedule, kernel: FusedKernel, loops: Geometry) -> CpuSchedule:
-    """An engine's threads may have as little as 128 KB, which resident rows would overrun."""
+    """An engine's threads may have as little as 128 KB of it."""
     state = max(profile(kernel.kernel).state_bytes, 1) * schedule.lanes
     for loop in flattened_loops(loops, schedule.flatten):
         state *= loops.loops[loop].extent
-    return replace(
-        schedule,
-        rows="recomputed" if schedule.rows == "resident" else schedule.rows,
-        strip=min(schedule.strip, max(_STRIP_STATE_BYTES // state, 1)),
-    )
+    strip = min(schedule.strip, max(_STRIP_STATE_BYTES // state, 1))
+    smaller = replace(schedule, strip=strip, scratch=min(schedule.scratch, _SCRATCH_BYTES))
+    fitted: CpuSchedule = kernel.target.schedule(kernel.kernel, loops, smaller)
+    return fitted
 
 
 def _raw_form(step: Step, specs: list[Spec]) -> Geometry:

@@ -123,12 +123,12 @@ def _either(original: FunctionType) -> Callable[..., Any]:
     return call
 
 
-def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+@functools.lru_cache(maxsize=1024)  # disassembly would otherwise be most of the cost of a trace
+def instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
     """Those of the functions and comprehensions inside it too."""
-    yield from (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from instructions(constant)
+    own = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    inner = (instructions(each) for each in code.co_consts if isinstance(each, CodeType))
+    return tuple(itertools.chain(own, *inner))
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -198,13 +198,12 @@ def _device_layout(
 
 def is_writable_in_place(x: Any, adopted: Any) -> bool:
     """Whether writing to `adopt(x)` writes to `x`, and each element to a place of its own."""
+    if adopted is x:
+        flags = x.flags
+        return bool(flags.writeable and flags.forc)
     if is_tensor(x):
         return False if x.is_cpu else not (x.is_conj() or x.is_neg()) and x.is_contiguous()
-    if type(adopted) is DeviceArray:
-        return bool(x.flags.c_contiguous)
-    return adopted is x and bool(
-        x.flags.writeable and (x.flags.c_contiguous or x.flags.f_contiguous)
-    )
+    return type(adopted) is DeviceArray and bool(x.flags.c_contiguous)
 
 
 def copy_into(outs: Sequence[Any], results: Sequence[Any], casting: Any) -> None:

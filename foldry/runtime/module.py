@@ -182,10 +182,20 @@ class Module(Dispatcher):
             keywords = _keywords(outline)
             out = keywords.children[keywords.keys.index("out")]
 
+            is_plain = not (self.captured or self.program.flags) and all(
+                map(operator.is_, given, inputs)
+            )
+            launches: list[Callable[..., Any]] = []  # the layouts are the same in every call
+
             def write(*both: Any) -> Any:
                 outputs = both[count:]
-                self._write(list(map(_converted, both[:count], specs)), outputs, outputs)
-                return trees.unflatten(out, iter(outputs))
+                if is_plain and _can_write_directly(outputs, outputs, both[:count]):
+                    if not launches:
+                        launches.append(self._launcher(list(both)))
+                    launches[0](*both)
+                else:
+                    self._write(list(map(_converted, both[:count], specs)), outputs, outputs)
+                return outputs[0] if out is None else trees.unflatten(out, iter(outputs))
 
             return Prepared(write, numbers, fixed)
         call = self.bind(inputs, self.captured)

@@ -24,8 +24,7 @@ from foldry.schedules.flattening import (
 )
 from foldry.sizes import Size
 
-# The stack that resident rows share. It fits in the L2 cache of every current core.
-SCRATCH_BYTES = 2**18
+SCRATCH_BYTES = 2**18  # fits in the L2 cache of every current core
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,7 @@ class CpuSchedule:
     )
     abreast: int = 1  # rows folded side by side, with lanes along them
     streams: int = 1  # parts of one row that a tile reads side by side, to keep the memory busier
+    scratch: int = SCRATCH_BYTES  # the stack that resident rows share
 
     def __post_init__(self) -> None:
         few = (1, 2, 4, 8)
@@ -56,6 +56,8 @@ class CpuSchedule:
         check_loop_names(self.vector, *self.flatten)
         if self.rows not in ("recomputed", "resident", "merged"):
             raise ValueError(f"rows are 'recomputed', 'resident' or 'merged', not {self.rows!r}")
+        if not 2**12 <= self.scratch <= SCRATCH_BYTES:
+            raise ValueError(f"scratch must be from 4096 to {SCRATCH_BYTES}, not {self.scratch}")
         if min(self.strip, self.grain, self.split + 1) < 1:
             raise ValueError("strip and grain must be at least 1, and split at least 0")
 
@@ -122,7 +124,7 @@ def passes(kernel: Kernel, assumed: Facts, schedule: CpuSchedule) -> Passes:
 
     if assumed.split is None:
         if schedule.rows == "resident":  # first, or each flat copy would claim a row
-            nest = residency.keep_rows(nest, SCRATCH_BYTES)
+            nest = residency.keep_rows(nest, schedule.scratch)
         return Passes([(flattened(nest, assumed), schedule)])
 
     nests, workspace = split(nest, assumed.split, stops_early(nest, schedule))

@@ -10,7 +10,7 @@ from foldry.compiler.kernel import Kernel
 from foldry.compiler.residency import row_room
 from foldry.runtime.geometry import Geometry
 from foldry.runtime.program import Role
-from foldry.schedules.cpu import SCRATCH_BYTES, CpuSchedule, group_loop, vector_loop
+from foldry.schedules.cpu import CpuSchedule, group_loop, vector_loop
 from foldry.schedules.flattening import (
     Loops,
     fit_flatten,
@@ -188,13 +188,13 @@ def fit(schedule: CpuSchedule, kernel: Kernel, geometry: Geometry) -> CpuSchedul
         and not split
         and len(geometry.of(Role.REDUCED)) == 1
         and "kept" not in flatten
-        and geometry.count(Role.REDUCED) <= longest_resident_row(kernel, abreast)
+        and geometry.count(Role.REDUCED) <= longest_resident_row(kernel, schedule.scratch, abreast)
     ):
         rows = "recomputed"
     in_one_row = vector == "reduced" and len(geometry.roles) == 2 and not search
     streams = min(schedule.streams, unroll) if in_one_row else 1
     fitted = (lanes, unroll, strip, flatten, split, schedule.grain, rows, schedule.prefetch)
-    return CpuSchedule(vector, *fitted, search, abreast, streams)
+    return CpuSchedule(vector, *fitted, search, abreast, streams, schedule.scratch)
 
 
 def _can_search(vector: Loops, about: Profile, geometry: Geometry) -> bool:
@@ -211,9 +211,9 @@ def _is_small_enough(flattened: list[int], about: Profile, geometry: Geometry) -
     )
 
 
-def longest_resident_row(kernel: Kernel, abreast: int) -> int:
+def longest_resident_row(kernel: Kernel, scratch: int, abreast: int) -> int:
     about = profile(kernel)
-    return row_room(SCRATCH_BYTES, about.kept_rows * abreast) // 128 * 128 // about.kept_itemsize
+    return row_room(scratch, about.kept_rows * abreast) // about.kept_itemsize
 
 
 def _layouts(

@@ -70,7 +70,7 @@ def _function(
     array = code.at(table, INT64)
     words = {name: array[number] for number, name in enumerate(names)}
     if schedule.rows == "resident":
-        scratch = code.allocate(UINT8, lanes=64, count=schedules.SCRATCH_BYTES // 64)
+        scratch = code.allocate(UINT8, lanes=64, count=schedule.scratch // 64)
         words[SCRATCH] = scratch.address_of(0)
     emitter = (AbreastEmitter if schedule.abreast > 1 else LoopEmitter)(
         nest, code, words, cpu, schedule

@@ -24,4 +24,5 @@ def needs(kernel: Kernel, facts: Facts, schedule: CpuSchedule) -> Iterator[Size]
         yield sizes.symbol(extent_name(rows)) - schedule.abreast
     if schedule.rows == "resident":
         (row,) = (n for n, role in rolled.items() if role == Role.REDUCED)
-        yield longest_resident_row(kernel, schedule.abreast) - sizes.symbol(extent_name(row))
+        longest = longest_resident_row(kernel, schedule.scratch, schedule.abreast)
+        yield longest - sizes.symbol(extent_name(row))
