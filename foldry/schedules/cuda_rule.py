@@ -66,7 +66,7 @@ def _layout(kernel: Kernel, geometry: Geometry, main: int, about: Profile) -> Cu
     if short and moving[0].extent * _instructions(about) * 4 <= MOST_FLATTENED:
         flatten += ("reduced" if moving.pop(0).role else "kept",)
     columns = large and not flatten and _has_short_columns(geometry, moving, about)
-    flatten += ("reduced",) * columns
+    flatten = ("reduced",) if columns else flatten
     schedule = CudaSchedule("reduced" if moving and moving[0].role else "kept", flatten=flatten)
     if len(geometry.roles) > 2 and geometry.count(Role.KEPT) >= 8 * WARP:
         schedule = replace(schedule, vector="kept")  # what only the rows change is then shared
