@@ -24,12 +24,22 @@ class _Rough(ArgExtreme):
     masked: bool
 
     def tile(self, states: Sequence[State]) -> State:
-        (value,) = (MAX if self.largest else MIN).tile([state[:1] for state in states])
+        extreme, values = MAX if self.largest else MIN, [state[0] for state in states]
+        value = ir.cast(extreme.tile([(_as_given(x),) for x in values])[0], values[0].dtype)
         (index,) = MIN.tile([state[1:] for state in states]) if self.masked else states[0][1:]
         return value, index
 
     def absorb(self, running: State, states: Sequence[State]) -> State:
-        return (self.combine if self.masked else self.earlier_or_better)(running, self.tile(states))
+        merge = self.combine if self.masked else self.earlier_or_better
+        value, index = merge(running, self.tile(states))
+        if _as_given(states[0][0]).dtype == BOOL and not self.masked:  # a lane changes only once
+            index = ir.rare(~ir.equal(value, running[0]), index, running[1])
+        return value, index
+
+
+def _as_given(value: Node) -> Node:
+    """An arg-reduction takes its bools as bytes."""
+    return value.args[0] if value.op == "cast" and value.args[0].dtype == BOOL else value
 
 
 def position_of(fold: Node) -> Node | None:
@@ -53,9 +63,8 @@ def rough(fold: Node) -> Node:
 def is_settled(fold: Node, best: Node) -> Node | None:
     """Whether no later element can change a fold of bools whose first field is `best` so far."""
     reducer, element = fold.attr[0], fold.args[0]
-    if isinstance(reducer, ArgExtreme):  # which takes its bools as bytes
-        reducer = MAX if reducer.largest else MIN
-        element = element.args[0] if element.op == "cast" else element
+    if isinstance(reducer, ArgExtreme):
+        reducer, element = MAX if reducer.largest else MIN, _as_given(element)
     if element.dtype != BOOL or reducer not in (OR, MAX, AND, MIN):
         return None
     return ir.cast(best, BOOL) if reducer in (OR, MAX) else ~ir.cast(best, BOOL)

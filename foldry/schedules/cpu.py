@@ -24,6 +24,7 @@ from foldry.schedules.flattening import (
 )
 from foldry.sizes import Size
 
+DENSE_STRIDE = 4  # elements this close together are read as one block, gaps and all
 SCRATCH_BYTES = 2**18  # fits in the L2 cache of every current core
 
 
@@ -81,7 +82,7 @@ def facts(geometry: Geometry, schedule: CpuSchedule) -> Facts:
         if number in flat:
             known = {0, 1, -1}
         elif number == lane and schedule.lanes > 1:
-            known = {0, 1, -1, 2, *((3, 4) if flat else ())}
+            known = {-1, *range(DENSE_STRIDE + 1)}
         elif schedule.abreast > 1 and number == group_loop(geometry):
             known = {0, 1}
         fixed = tuple(stride if stride in known else None for stride in strides)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from foldry.compiler.kernel import Kernel
 from foldry.runtime.geometry import Geometry
-from foldry.schedules import cpu_rule
+from foldry.schedules import cpu_fit, cpu_rule
 from foldry.schedules.cpu import CpuSchedule
 from foldry.schedules.flattening import Loops, flattened_loops
 from foldry.schedules.machines import Cpu
@@ -21,7 +21,7 @@ _FLATTENINGS: tuple[tuple[Loops, ...], ...] = (
     ("reduced", "reduced"),
 )
 # Twice what the default rule allows. Beyond it, one compile could outlast the tuner's budget.
-_MOST_INSTRUCTIONS = 2 * cpu_rule.MOST_FLATTENED
+_MOST_INSTRUCTIONS = 2 * cpu_fit.MOST_FLATTENED
 
 
 def neighbours(
@@ -30,7 +30,7 @@ def neighbours(
     about = profile(kernel)
     full = cpu.vector_bytes // about.lane_bytes
     for step in _steps(schedule, full, several_stages=about.merged_stages < about.stages):
-        step = cpu_rule.fit(step, kernel, geometry)
+        step = cpu_fit.fit(step, kernel, geometry)
         size = about.instructions * step.unroll * step.abreast * max(step.lanes // full, 1)
         for loop in flattened_loops(geometry, step.flatten):
             size *= geometry.loops[loop].extent

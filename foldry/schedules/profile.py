@@ -27,8 +27,15 @@ class Profile:
     kept_rows: int  # how many rows of costly values residency would keep
     kept_itemsize: int  # of the widest of those
     searches: bool  # whether a fold looks for one element
+    stops_early: bool
     search_bytes: int  # `lane_bytes` for a search, which has one index a tile
     size: int  # instructions in the code for one element, with those that run once a row
+
+    @property
+    def dearness(self) -> int:
+        """How many elements of a float32 sum one of its elements is worth, from 1 to 8."""
+        arithmetic = 1 if self.instructions < 16 else 2 if self.instructions < 32 else 4
+        return arithmetic * max(self.lane_bytes // 4, 1)
 
 
 def instructions(nodes: list[Node]) -> int:
@@ -66,6 +73,7 @@ def profile(kernel: Kernel) -> Profile:
         kept_rows=len(kept),
         kept_itemsize=max((node.dtype.itemsize for node in kept), default=1),
         searches=searching.has_search(kernel.stores),
+        stops_early=searching.may_stop_early(kernel.stores),
         search_bytes=_lane_bytes([node for node in hot if node.op != "position"]),
         size=instructions(ir.walk(kernel.values)),
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from foldry import dtypes
 from foldry.compiler.ir import Node
-from foldry.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
+from foldry.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from foldry.schedules.machines import Cpu
 from foldry.targets.emitter import CONVERTIBLE
 from foldry.targets.tir import Code, Value, integer, tirx, type_name
@@ -23,6 +23,7 @@ class Instructions:
     def __init__(self, code: Code, cpu: Cpu) -> None:
         self.code, self.cpu = code, cpu
         self.definitions: dict[str, str] = {}
+        self._bytes: dict[Value, Value] = {}
         self._unpoisoned: dict[Value, tuple[Value, Value]] = {}
 
     def operate(self, node: Node, args: Sequence[Value]) -> Value | None:
@@ -33,6 +34,10 @@ class Instructions:
         if dtype.kind in "iu" and op in ("add", "sub", "mul", "shl"):
             # TVM marks its own integer arithmetic as never overflowing; NumPy's wraps.
             return self._inline(op, f"%r = {op} {{a}} %a0, %a1", args, dtype)
+        if op in ("and", "min", "or", "max") and all(arg in self._bytes for arg in args):
+            merge = tirx.Min if op in ("and", "min") else tirx.Max
+            merged = merge(*(self._bytes[arg].tir for arg in args))
+            return self.truth(self.code.let(merged, UINT8, lanes))
         if args[0].dtype == BOOL and op in ("xor", "eq"):
             # TVM compares bools with a floating-point instruction, which LLVM rejects.
             differ = self._inline("xor", "%r = xor {a} %a0, %a1", args, BOOL)
@@ -50,6 +55,12 @@ class Instructions:
         if op == "libm":
             return self._lane_by_lane(node.attr + "f" * (dtype == FLOAT32), args)
         return self.intrinsic(_INTRINSICS[op], args, dtype, lanes) if op in _INTRINSICS else None
+
+    def truth(self, byte: Value) -> Value:
+        """As a bool. Logic on such bools stays on their bytes, which saves a comparison each."""
+        result = byte.cast(BOOL)
+        self._bytes[result] = byte
+        return result
 
     def intrinsic(self, name: str, args: Sequence[Value], dtype: DType, lanes: int) -> Value:
         result = type_name(dtype, lanes)

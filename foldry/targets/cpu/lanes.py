@@ -141,7 +141,8 @@ class LaneEmitter(Emitter):
             values = [self.code.shuffle([vector], range(lanes)[::-1]) for vector in rising]
         else:
             values = transposes.load_columns(array, first, stride, len(run), lanes)
-        return [value.cast(self.nest.operands[run[0].operand].dtype) for value in values]
+        is_bool = self.nest.operands[run[0].operand].dtype == BOOL
+        return list(map(self.instructions.truth, values)) if is_bool else values
 
     def _write(self, run: Sequence[Place], values: Sequence[Value]) -> None:
         array, first = self.arrays[run[0].operand], self.index(run[0])

@@ -13,7 +13,7 @@ from foldry.runtime.plan import Plan
 from foldry.runtime.program import Program
 from foldry.runtime.variant import Binary, Facts
 from foldry.schedules import cpu as schedules
-from foldry.schedules import cpu_rule, cpu_space
+from foldry.schedules import cpu_fit, cpu_rule, cpu_space
 from foldry.schedules.cpu import CpuSchedule
 from foldry.schedules.machines import CPUS, Cpu
 from foldry.sizes import Size
@@ -37,7 +37,7 @@ class CpuTarget:
     ) -> CpuSchedule:
         if pinned is None:
             return cpu_rule.default(kernel, geometry, self.cpu)
-        return cpu_rule.fit(pinned, kernel, geometry)
+        return cpu_fit.fit(pinned, kernel, geometry)
 
     def facts(self, kernel: Kernel, geometry: Geometry, schedule: CpuSchedule) -> Facts:
         return schedules.facts(geometry, schedule)

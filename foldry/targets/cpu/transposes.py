@@ -6,9 +6,8 @@ one piece and is transposed in registers.
 
 from collections.abc import Sequence
 
+from foldry.schedules.cpu import DENSE_STRIDE
 from foldry.targets.tir import Array, Code, Int, Value, ramp
-
-DENSE_STRIDE = 4  # rows this close together are read as one block, gaps and all
 
 
 def _block_side(array: Array, lanes: int) -> int:
