@@ -56,12 +56,15 @@ def torch_calls(workload: Workload, arrays: Sequence[Any], compiled: bool = Fals
 
 
 def xla_calls(workload: Workload, arrays: Sequence[Any]) -> Calls:
-    """JAX has no views, so it is given dense copies beforehand."""
+    """JAX has no views. On the host it is passed them as they are; on a GPU, dense copies."""
     import jax
 
     jax.config.update("jax_enable_x64", True)
     on_host = isinstance(arrays[0], np.ndarray)
-    copies = [(jax.device_put if on_host else jax.dlpack.from_dlpack)(x.copy()) for x in arrays]
+    if on_host:
+        copies = [jax.device_put(x) if x.flags.c_contiguous else x for x in arrays]
+    else:
+        copies = [jax.dlpack.from_dlpack(x.copy()) for x in arrays]
     call = functools.partial(jax.jit(functools.partial(workload.fn, jax.numpy)), *copies)
     return [(lambda: jax.block_until_ready(call())) if on_host else call]
 

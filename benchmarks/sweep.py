@@ -96,8 +96,11 @@ def draw(seed: int) -> tuple[str, Any, Callable[[], Any], Callable[[], Any]]:
 
 def measure(seed: int) -> Row:
     case, x, *calls = draw(seed)
-    rounds = [[median_seconds(call, lambda: None, 1e-4, 0.005) for call in calls] for _ in range(2)]
-    ours, theirs = np.min(rounds, 0)
+    for budget in (0.005, 0.05):  # a close call is timed again, for long enough to warm the caches
+        rounds = [[median_seconds(c, lambda: None, 1e-4, budget) for c in calls] for _ in range(2)]
+        ours, theirs = np.min(rounds, 0)
+        if theirs > 2 * ours:
+            break
     nbytes = bytes_moved([x], calls[0]())
     limit = nbytes * _seconds_a_byte(nbytes.bit_length())
     return Row(theirs / ours, f"{seed}: {case}", ours * 1e6, theirs * 1e6, limit / ours)
@@ -111,7 +114,7 @@ def _seconds_a_byte(magnitude: int) -> float:
 
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--seeds", type=int, nargs=2, default=(0, 400), metavar=("FIRST", "STOP"))
+    options.add_argument("--seeds", type=int, nargs=2, default=(0, 1000), metavar=("FIRST", "STOP"))
     options.add_argument("--show", type=int, default=20)
     args = options.parse_args()
     warnings.simplefilter("ignore")
