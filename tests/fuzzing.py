@@ -107,6 +107,8 @@ def random_schedule(choose):
         search=choose.random() < 0.5,
         streams=choose.choice([1, 1, 2, 8]),
         abreast=choose.choice([1, 2, 4, 8]),
+        prefetch=choose.random() < 0.5,
+        scratch=choose.choice([2**12, 5_000, 2**18, 2**18]),
     )
 
 

@@ -41,9 +41,7 @@ class CpuSchedule:
     grain: int = 1  # the least number of elements in such a chunk, for one kept index
     rows: Literal["recomputed", "resident", "merged"] = "recomputed"  # between dependent stages
     prefetch: bool = False  # ask for the next rows: in a strip, or during a row's later stages
-    search: bool = (
-        False  # argmax finds its tile first, and a fold of bools stops once it is settled
-    )
+    search: bool = False  # argmax finds its tile first; a fold of bools stops once it is settled
     abreast: int = 1  # rows folded side by side, with lanes along them
     streams: int = 1  # parts of one row that a tile reads side by side, to keep the memory busier
     scratch: int = SCRATCH_BYTES  # the stack that resident rows share
@@ -128,15 +126,12 @@ def passes(kernel: Kernel, assumed: Facts, schedule: CpuSchedule) -> Passes:
             nest = residency.keep_rows(nest, schedule.scratch)
         return Passes([(flattened(nest, assumed), schedule)])
 
-    nests, workspace = split(nest, assumed.split, stops_early(nest, schedule))
+    stops_early = schedule.search and searching.may_stop_early(nest.stores)
+    nests, workspace = split(nest, assumed.split, stops_early)
     across = schedule.vector == "kept" and "kept" not in schedule.flatten
     merge = CpuSchedule("kept", min(schedule.lanes, 4) if across else 1, unroll=1)
     scheduled = [(flattened(n, assumed), schedule) if n.window else (n, merge) for n in nests]
     return Passes(scheduled, workspace, _chunking(nest, assumed, schedule))
-
-
-def stops_early(nest: Nest, schedule: CpuSchedule) -> bool:
-    return schedule.search and searching.may_stop_early(nest.stores)
 
 
 def _chunking(nest: Nest, assumed: Facts, schedule: CpuSchedule) -> Derived:

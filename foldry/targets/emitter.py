@@ -219,9 +219,8 @@ class Emitter(ABC):
         args = [arg.splat(lanes) for arg in args]
         if (value := self.instruction(node, args)) is not None:
             return value
-        if spelled := _spelled_out(
-            node.op, node.attr, tuple(arg.dtype for arg in args), node.dtype
-        ):
+        sources = tuple(arg.dtype for arg in args)
+        if spelled := _spelled_out(node.op, node.attr, sources, node.dtype):
             return self.apply([spelled[1]], dict(zip(spelled[0], args, strict=True)))[0]
         if node.op == "cast":
             return self.code.let(args[0].cast(node.dtype).tir, node.dtype, lanes)

@@ -143,3 +143,12 @@ def test_streams_cover_a_row_once(split):
     for length in (8, 63, 64, 65, 1023, 1025, 5003):
         x = fuzzing.guarded(np.arange(length, dtype="float32") % 777, at_end=True)
         assert module(x) == (x.sum(), x.argmax())
+
+
+@pytest.mark.parametrize("schedule", [None, CpuSchedule(abreast=2, prefetch=True)])
+@pytest.mark.parametrize("fn", [matrix.softmax, matrix.standardise])
+def test_rows_abreast_that_are_all_one_broadcast_row(fn, schedule):
+    """Its stages run once, before the loop over the rows that a prefetch would look along."""
+    x, y = np.broadcast_to(sample(100), (64, 100)), sample(64, 100)
+    (kernel,) = fuzzing.run(lambda x, y: fn(x, 1) * y, [x, y], schedule=schedule).kernels
+    assert kernel.schedule.abreast > 1 and kernel.schedule.prefetch

@@ -22,6 +22,7 @@ from foldry.schedules.profile import instructions
 from foldry.targets import tir
 from foldry.targets.cpu.abreast import AbreastEmitter
 from foldry.targets.cpu.loops import LoopEmitter
+from foldry.targets.cpu.search import SearchEmitter
 from foldry.targets.emitter import word_names
 from foldry.targets.tir import Code, tirx, tvm
 
@@ -72,13 +73,17 @@ def _function(
     if schedule.rows == "resident":
         scratch = code.allocate(UINT8, lanes=64, count=schedule.scratch // 64)
         words[SCRATCH] = scratch.address_of(0)
-    emitter = (AbreastEmitter if schedule.abreast > 1 else LoopEmitter)(
-        nest, code, words, cpu, schedule
-    )
+    emitter = _emitter_type(schedule)(nest, code, words, cpu, schedule)
     emitter.run(begin, end)
     definitions.update(emitter.instructions.definitions)
     parameters = [table.tir, begin.tir, end.tir]
     return tirx.PrimFunc(parameters, code.body(), ret_type=tvm.ir.PrimType("int32"))
+
+
+def _emitter_type(schedule: CpuSchedule) -> type[LoopEmitter]:
+    if schedule.search:
+        return SearchEmitter
+    return AbreastEmitter if schedule.abreast > 1 else LoopEmitter
 
 
 def _weight(nest: Nest, schedule: CpuSchedule) -> sizes.Size:

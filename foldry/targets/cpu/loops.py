@@ -10,20 +10,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from foldry import dtypes, sizes
-from foldry.compiler import ir, searching
+from foldry.compiler import ir
 from foldry.compiler.ir import Node
-from foldry.compiler.kernel import Store, is_stage_result, stages
+from foldry.compiler.kernel import Store, stages
 from foldry.compiler.nest import Nest
 from foldry.dtypes import BOOL, INT64, UINT64, DType
 from foldry.runtime.program import Role
-from foldry.schedules.cpu import CpuSchedule, lane_loop, stops_early, task_loops
+from foldry.schedules.cpu import CpuSchedule, lane_loop, task_loops
 from foldry.schedules.machines import Cpu
 from foldry.targets.accumulator import Accumulator, absorb, blocks
+from foldry.targets.cpu import prefetching
 from foldry.targets.cpu.lanes import LaneEmitter
 from foldry.targets.tir import Code, Int, Value, integer, ramp
 
-_LINE = 64  # bytes in a cache line
-_TILES_PER_LOOK = 8
 _PART = "part"
 _Slots: TypeAlias = Callable[[], contextlib.AbstractContextManager[Int]]  # a loop over the states
 _FRESH = ir.variable("fresh", BOOL)  # the lanes of a vector that no earlier vector has covered
@@ -96,19 +95,19 @@ class LoopEmitter(LaneEmitter):
             yield slot
 
     @contextlib.contextmanager
-    def _just_one(self) -> Iterator[Int]:
+    def just_one(self) -> Iterator[Int]:
         with self.scope():
             yield 0
 
     def _stores(self) -> None:
         if once := [store for store in self.nest.stores if not store.per_element]:
-            with self._each_in_strip() if self.strip else self._just_one():
+            with self._each_in_strip() if self.strip else self.just_one():
                 self.store(once)
         if mapped := [store for store in self.nest.stores if store.per_element]:
             self.map(mapped)
 
     def map(self, stores: Sequence[Store]) -> None:
-        each = self._each_in_strip if self.strip else self._just_one
+        each = self._each_in_strip if self.strip else self.just_one
         *outer, inner = self.nest.of(Role.REDUCED)
         step = self.lanes if inner == self.lane else 1
         values = [store.value for store in stores]
@@ -137,31 +136,14 @@ class LoopEmitter(LaneEmitter):
 
     def fold(self, folds: Sequence[Node]) -> None:
         inner = self.nest.of(folds[0].attr[1])[-1]
-        searches = inner == self.lane and self.schedule.search
-        accumulators = [
-            self.accumulator(searching.rough(f) if searches else f, inner) for f in folds
-        ]
+        accumulators = [self.accumulator(fold, inner) for fold in folds]
         self.accumulate(accumulators)
-        for fold, accumulator in zip(folds, accumulators, strict=True):
-            state = accumulator.result()
-            if inner == self.lane:
-                state = self.merge_lanes(accumulator.reducer, [state])
-            self.finish(fold, state if accumulator.fold is fold else self._found(fold, state[-1]))
+        for accumulator in accumulators:
+            self.finish(accumulator.fold, self.final_state(accumulator, inner))
 
-    def _found(self, fold: Node, rough_index: Value) -> list[Value]:
-        """The state of the one tile that starts at that index."""
-        position = searching.position_of(fold)
-        assert position is not None
-        with self.scope({self.lane: 0}):
-            origin = self.code.shuffle([self.position(position)], [0])
-        first, stop = self.bounds(self.lane)
-        step = (rough_index - origin).cast(INT64)
-        start = self.code.select(step < stop, step, integer(first))
-        end = self.code.smaller(start + self.lanes * self.schedule.unroll, stop)
-        accumulator = self.accumulator(fold, self.lane)
-        accumulator.reset()
-        self._one_by_one([accumulator], self.lane, start, end, self._just_one)
-        return self.merge_lanes(accumulator.reducer, [accumulator.result()])
+    def final_state(self, accumulator: Accumulator, inner: int) -> list[Value]:
+        state = accumulator.result()
+        return self.merge_lanes(accumulator.reducer, [state]) if inner == self.lane else state
 
     def accumulate(
         self,
@@ -170,7 +152,7 @@ class LoopEmitter(LaneEmitter):
         end_block: Callable[[], None] | None = None,
     ) -> None:
         """Run sibling folds. `end_block` takes the place of their own flushes."""
-        each = self._each_in_strip if in_strip else self._just_one
+        each = self._each_in_strip if in_strip else self.just_one
         *outer, inner = self.nest.of(accumulators[0].fold.attr[1])
         step = self.lanes if inner == self.lane else 1
         with each() as slot:
@@ -181,7 +163,7 @@ class LoopEmitter(LaneEmitter):
         tile = step * self.schedule.unroll
         with (
             self._loops(outer, [] if in_strip else elements),
-            self._blocks(accumulators, inner, tile) as (start, stop),
+            self.spans(accumulators, inner, tile) as (start, stop),
         ):
             whole = self._end_of_tiles(start, stop, tile)
             with self._tiles(inner, start, whole, step) as offsets, each() as slot:
@@ -192,7 +174,7 @@ class LoopEmitter(LaneEmitter):
                 ]
                 absorb(accumulators, tiles, slot)
             if tile > 1:
-                self._one_by_one(accumulators, inner, whole, stop, each)
+                self.one_by_one(accumulators, inner, whole, stop, each)
             if end_block:
                 end_block()
                 return
@@ -214,7 +196,7 @@ class LoopEmitter(LaneEmitter):
             with self.scope({loop: at if streams == 1 else (at - first) // streams + first}):
                 yield [begin + n for begin in starts for n in range(0, tile // streams, step)]
 
-    def _one_by_one(
+    def one_by_one(
         self, accumulators: Sequence[Accumulator], loop: int, start: Int, stop: Int, each: _Slots
     ) -> None:
         """Fold a few steps, or vectors, of which the last may be ragged."""
@@ -232,33 +214,11 @@ class LoopEmitter(LaneEmitter):
                 ]
                 absorb(accumulators, [[state] for state in states], slot)
 
-    @contextlib.contextmanager
-    def _blocks(
+    def spans(
         self, accumulators: Sequence[Accumulator], loop: int, tile: int
-    ) -> Iterator[tuple[Int, Int]]:
-        """The spans between flushes; or between looks at whether the fold can stop."""
-        start, stop = self.bounds(loop)
-        if loop != self.lane or not stops_early(self.nest, self.schedule):
-            with blocks(self, accumulators, start, stop, tile) as span:
-                yield span
-            return
-        (accumulator,), window = accumulators, self.nest.window
-        with self.code.loop(start, stop, _TILES_PER_LOOK * tile) as first:
-            if window and window.settled:
-                chunk = integer(self.counters[window.chunks])
-                word = self.arrays[window.settled.operand].address_of(self.index(window.settled))
-                with self.code.when(self.instructions.peek(word) < chunk):
-                    self.code.leave_loop()
-            yield first, self.code.smaller(first + _TILES_PER_LOOK * tile, stop)
-            best, *_ = accumulator.result()
-            name = ir.variable("best", best.dtype)
-            test = searching.is_settled(accumulator.fold, name)
-            assert test is not None
-            (settled,) = self.apply([test], {name: best})
-            with self.code.when(self.any_lane(settled)):
-                if window and window.settled:
-                    self.instructions.post(word, chunk)
-                self.code.leave_loop()
+    ) -> contextlib.AbstractContextManager[tuple[Int, Int]]:
+        """Loops over the stretches that run between two flushes."""
+        return blocks(self, accumulators, *self.bounds(loop), tile)
 
     def accumulator(self, fold: Node, inner: int, slots: int = 1) -> Accumulator:
         varies = slots > 1 or inner == self.lane or self.lane in self.nest.free(fold)
@@ -281,29 +241,16 @@ class LoopEmitter(LaneEmitter):
         return ~(numbers < integer(first).cast(dtype).splat(self.lanes))
 
     def _prefetch(self, roots: Sequence[Node], loop: int, tile: int, folding: bool) -> None:
-        """Ask for what the hardware cannot foresee. A prefetch out of bounds does no harm."""
-        nest, kept = self.nest, self.nest.of(Role.KEPT)
-        if not self.schedule.prefetch or nest.loops[loop].role != Role.REDUCED:
+        if not self.schedule.prefetch or self.nest.loops[loop].role != Role.REDUCED:
             return
-        body = ir.walk(roots, lambda node: node.op == "part")
-        loads = [
-            n.attr
-            for n in body
-            if n.op == "load" and not n.args and loop in nest.moves(n.attr.operand)
-        ]
-        if loop != self.lane:  # the same columns of the next tile's rows
-            ahead = [nest.moved(place, loop, tile + row) for place in loads for row in range(tile)]
-        else:  # in a later stage the row is in the cache, and memory is idle
-            rows, abreast = [], self.schedule.abreast
-            if kept and any(is_stage_result(n) or n.op == "variable" for n in body):
-                rows += [nest.moved(place, kept[-1], abreast) for place in loads]
-                written = [store.place for store in nest.stores if store.per_element and folding]
-                rows += [nest.moved(x, kept[-1], n) for x in written for n in range(abreast)]
-            ahead = [
-                nest.moved(row, loop, step)
-                for row in rows
-                for step in range(0, tile, _LINE // nest.operands[row.operand].dtype.itemsize)
-            ]
+        if loop == self.lane:
+            ahead = prefetching.next_rows(
+                self.nest, roots, loop, tile, self.schedule.abreast, folding
+            )
+        else:
+            ahead = prefetching.next_tile(self.nest, roots, loop, tile)
         for place in ahead:
-            if nest.operands[place.operand].strides[self.lane] == 1:
+            # A fold of a broadcast runs before the loop over the rows, and so has no next one.
+            is_reached = self.nest.moves(place.operand) <= self.counters.keys()
+            if is_reached and self.nest.operands[place.operand].strides[self.lane] == 1:
                 self.instructions.prefetch(self.arrays[place.operand].pointer_to(self.index(place)))
