@@ -1,5 +1,7 @@
 """Saving and tuning through the same protocols, on the targets that are not the host."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -21,6 +23,21 @@ def test_a_saved_ascend_module_takes_any_size_and_layout(tmp_path):
         x = rng.integers(-9, 9, shape).astype(np.float32)
         for view in (x, np.asfortranarray(x), x[::-1, ::2]):
             np.testing.assert_array_equal(module(view), (view * view).sum(1), strict=True)
+
+
+def test_an_ascend_file_of_format_1_still_runs():
+    """It holds `softmax(x, 1), x.sum(0)` for float32[rows, 37]. Never write it again.
+
+    Its tile programs are those of the first release, and today's tiling must still launch them.
+    """
+    module = load(Path(__file__).with_name("fixtures") / "format_1_ascend.foldry")
+    for rows in (0, 1, 70, 9000):
+        x = np.random.default_rng(rows).integers(-9, 9, (rows, 37)).astype(np.float32)
+        for view in (x, np.asfortranarray(x), x[:90][::-2]):
+            shares, totals = module(view)
+            powers = np.exp(view.astype(np.float64))
+            np.testing.assert_allclose(shares, powers / powers.sum(1, keepdims=True), rtol=3e-6)
+            np.testing.assert_array_equal(totals, view.sum(0), strict=True)
 
 
 def test_ascend_is_tuned_by_its_estimate():
