@@ -12,7 +12,7 @@ from foldry.errors import unsupported
 from foldry.frontend import indexing
 from foldry.frontend.aliasing import assign, writable
 from foldry.frontend.indexing import clamp, counter, getitem
-from foldry.frontend.operands import cast, lift, operand, ragged
+from foldry.frontend.operands import as_element_of, lift, ragged
 from foldry.frontend.selection import Selection, is_mask, leading_mask, spread
 from foldry.frontend.tracer import Tracer, implements
 from foldry.frontend.views import broadcast_to, expand_dims
@@ -26,8 +26,7 @@ def _setitem(a: Tracer, key: Any, value: Any) -> None:
             raise ragged()
         assign(target, value.values, spread(value.mask, target).parts[0])
         return
-    new = operand(value)
-    new = new if isinstance(new, Tracer) and not new.weak_type else cast(new, target.dtype)
+    new = as_element_of(value, target.dtype)
     if is_mask(key):
         mask = leading_mask(key, target)
         if new.ndim > target.ndim - mask.ndim:

@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 
 from foldry.errors import is_library_file
-from foldry.frontend.holders import Holders
-from foldry.frontend.recording import WATCHED_BYTES
-from foldry.frontend.scipy_spelling import instructions
+from foldry.frontend.bytecode import instructions
+from foldry.frontend.lifting import Holders, undoing_leaks, with_lifted_names
 from foldry.runtime.arrays import is_array
 
+_WATCHED_BYTES = 256 * 1024  # arrays up to this size are copied, to notice when they change
 _MAX_OBJECTS = 20_000  # past this many, checking costs more than tracing again
 _IMMUTABLE = (type(None), int, float, complex, str, bytes, range, np.generic, np.dtype, np.ufunc)
 _VOLATILE_MODULES = ("numpy.random.", "random.", "secrets.", "time.", "datetime.", "uuid.")
@@ -44,24 +44,24 @@ class Guards:
     `volatile` if `holds()` never can be.
 
     An array too large to watch makes it volatile, since NumPy may have computed with it unseen.
-    With `lifts`, those that only `fn` itself names are left unwatched, and listed in `lifted`: the
-    function must then be traced with tracers in their place. So are those that it reaches only
-    through its arguments' attributes, which `holders` then has.
+    With `lifts`, those that only `fn` itself names are left unwatched, and so are those that it
+    reaches only through its arguments' attributes. What is traced must then be `lifting(fn)`.
     """
 
-    __slots__ = ("holders", "holds", "lifted", "trivial", "volatile")
+    __slots__ = ("_holders", "_lifted", "_reachable", "holds", "trivial", "volatile")
 
     def __init__(self, fn: Callable[..., Any], *others: Any, lifts: bool = False) -> None:
         survey = _Survey(fn, others, lifts)
-        self.holders = None
+        self._holders = None
         if lifts and survey.is_volatile:
             lenient = _Survey(fn, others, lifts, holds_arrays=True)
             holders = Holders(lenient.held, lenient.seen)
             if lenient.held and not lenient.is_volatile:
                 (copy, copies), _ = holders.replaced((fn, others), lambda array: None)
                 if not _Survey(copy, copies, lifts).is_volatile:  # no other way leads to them
-                    survey, self.holders = lenient, holders
-        self.lifted = {} if survey.is_volatile else survey.lifted
+                    survey, self._holders = lenient, holders
+        self._lifted = {} if survey.is_volatile else survey.lifted
+        self._reachable = list(survey.seen.values()) if self._lifted or self._holders else []
         conditions = ["False"] if survey.is_volatile else survey.conditions
         source = (
             "def holds():\n"
@@ -72,6 +72,13 @@ class Guards:
         exec(source, scope)
         self.holds: Callable[[], bool] = scope["holds"]
         self.trivial, self.volatile = not conditions, survey.is_volatile
+
+    def lifting(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn` with tracers for the unwatched arrays; itself, if there are none."""
+        if not self._lifted and not self._holders:
+            return fn
+        fn = with_lifted_names(fn, self._lifted) if self._lifted else fn
+        return undoing_leaks(self._holders.lifting(fn) if self._holders else fn, self._reachable)
 
 
 class _Survey:
@@ -289,7 +296,7 @@ def _is_volatile(x: Any) -> bool:
     if isinstance(x, _IMMUTABLE):
         return False
     if isinstance(x, np.ndarray):
-        return x.nbytes > WATCHED_BYTES or x.dtype.hasobject or isinstance(x, np.ma.MaskedArray)
+        return x.nbytes > _WATCHED_BYTES or x.dtype.hasobject or isinstance(x, np.ma.MaskedArray)
     if isinstance(x, list | set | deque | dict):
         return len(x) > _MAX_OBJECTS
     if isinstance(x, _OPAQUE + _BUFFERS) or any(

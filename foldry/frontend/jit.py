@@ -1,6 +1,5 @@
 """`jit`: traces, compiles and launches a function the first time it meets each kind of call."""
 
-import contextlib
 import dataclasses
 import functools
 import sys
@@ -14,9 +13,8 @@ from foldry import pipeline, trees
 from foldry.compiler.graph import Graph
 from foldry.errors import unsupported
 from foldry.frontend.guards import Guards
-from foldry.frontend.operands import lift
-from foldry.frontend.recording import ACTIVE, is_tracing
-from foldry.frontend.scipy_spelling import redirected
+from foldry.frontend.recording import ACTIVE, ChangedArrayError, is_tracing
+from foldry.frontend.redirecting import redirected
 from foldry.frontend.trace import trace, trace_hiding_sizes
 from foldry.runtime import arrays
 from foldry.runtime.dispatch import Dispatcher, Memo, Prepared, sort_leaves
@@ -128,8 +126,7 @@ class Jit(Dispatcher):
                 guards = Guards(self._fn, *_fixed_values(outline), lifts=True)
             if not isinstance(known, Guards):
                 known = None
-        fn = _lifting(self._fn, guards.lifted) if guards.lifted else self._fn
-        fn = guards.holders.lifting(fn) if guards.holders else fn
+        fn = guards.lifting(self._fn)
         if known is None:
             specs = (
                 x if arrays.is_number(x) else Spec(*kind)
@@ -143,9 +140,12 @@ class Jit(Dispatcher):
         args, kwargs = trees.unflatten(outline, iter(leaves))
         graph = None
         if fn is not self._fn:
-            with contextlib.suppress(Exception):  # it does with them what only NumPy can
+            try:
                 graph = trace(fn, *args, **kwargs)
-            guards = guards if graph else Guards(self._fn, *_fixed_values(outline))
+            except ChangedArrayError:
+                raise
+            except Exception:  # it does with the large arrays what only NumPy can
+                guards = Guards(self._fn, *_fixed_values(outline))
         traced = _traced(graph or trace(self._fn, *args, **kwargs), outline, leaves, guards)
         self._for_any_size.put(key, guards, leaves, traced.fixed)
         return traced
@@ -186,25 +186,6 @@ def _traced(graph: Graph, outline: Outline, leaves: list[Any], guards: Guards) -
     sorted_leaves = sort_leaves(graph.interface.arguments, outline, leaves)
     assert sorted_leaves is not None
     return _Traced(graph, *sorted_leaves, guards, {})
-
-
-def _lifting(fn: Any, named: dict[str, Any]) -> Callable[..., Any]:
-    """`fn`, with tracers for these of its global and free names."""
-
-    @functools.wraps(fn)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        tracers, free = {name: lift(x) for name, x in named.items()}, fn.__code__.co_freevars
-        cells = tuple(
-            types.CellType(tracers.pop(name)) if name in tracers else cell
-            for name, cell in zip(free, fn.__closure__ or (), strict=True)
-        )
-        copy = types.FunctionType(
-            fn.__code__, fn.__globals__ | tracers, None, fn.__defaults__, cells
-        )
-        copy.__kwdefaults__ = fn.__kwdefaults__
-        return redirected(copy)(*args, **kwargs)
-
-    return call
 
 
 def _with_hidden_sizes(adopted: list[Any]) -> Iterator[Any]:

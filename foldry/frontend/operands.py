@@ -64,6 +64,11 @@ def lift(x: Any) -> Tracer:
     return lift(np.asarray(x))
 
 
+def lift_out_of_reach(array: Any) -> Tracer:
+    """The tracer for an array that the function will not be given, and so cannot change."""
+    return from_input(recording.current().capture(array, may_change=False))
+
+
 def ragged() -> UnsupportedError:
     return unsupported(
         "this use of indexing with a boolean mask",
@@ -123,6 +128,14 @@ def cast(x: Operand, dtype: DType) -> Tracer:
     if dtype in HALVES:
         return Tracer(dtype, (ir.cast(stored(x, dtype)[0], FLOAT32),))
     return promote(x, dtype)
+
+
+def as_element_of(value: Any, dtype: DType) -> Tracer:
+    """A value to be written to an array. Python's numbers must fit, in a list too."""
+    if isinstance(value, list | tuple) and not holds_tracer(value):
+        value = np.array(value, dtype)
+    x = operand(value)
+    return x if isinstance(x, Tracer) and not x.weak_type else cast(x, dtype)
 
 
 def stored(x: Operand, dtype: DType) -> Parts:

@@ -16,7 +16,7 @@ from foldry.errors import unsupported
 from foldry.frontend.aliasing import assign, deliver, writable
 from foldry.frontend.conveniences import where
 from foldry.frontend.indexing import clamp, counter
-from foldry.frontend.operands import cast, common_type, lift, operand
+from foldry.frontend.operands import as_element_of, cast, common_type, lift, operand
 from foldry.frontend.recording import is_natural
 from foldry.frontend.scalars import as_shape, shown
 from foldry.frontend.tracer import Tracer, implements
@@ -126,7 +126,11 @@ def _diag(v: Any, k: Any = 0) -> Tracer:
 
 @implements(np.fill_diagonal)
 def _fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
-    x, value = writable(a), lift(val)
+    x = writable(a)
+    value = as_element_of(val, x.dtype)
+    if value.dims and value.memory and x.memory and value.memory.aliases is x.memory.aliases:
+        # NumPy goes element by element here, and would read some that it had just written.
+        raise unsupported("filling a diagonal from a view of the same array", "give it a copy")
     if x.ndim != 2 or wrap or (value.dims and x.dims != value.dims * 2):
         raise unsupported("this use of numpy.fill_diagonal", "use numpy.where")
     assign(x, value, (_diagonals(x)[1] == 0).parts[0])

@@ -1,5 +1,6 @@
 """The state of one run of a function over tracers."""
 
+import zlib
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
@@ -9,17 +10,20 @@ from foldry import sizes
 from foldry.compiler import graph, ir
 from foldry.compiler.ir import Node
 from foldry.errors import UnsupportedError, unsupported
-from foldry.runtime.arrays import spec_of
+from foldry.runtime.arrays import is_tensor, spec_of
 from foldry.runtime.program import Failure, Input
 from foldry.sizes import Size
 
 MAX_NODES = 100_000
-WATCHED_BYTES = 256 * 1024  # arrays up to this size are copied, to notice when they change
 _SMALLEST_HIDDEN_SIZE = 2
 
 
 class Retrace(BaseException):
     """Abandons a run that needs what it was not told. No `except Exception` can swallow it."""
+
+
+class ChangedArrayError(UnsupportedError):
+    """No other way of tracing may be tried after this, since it would miss the old values."""
 
 
 class Recording:
@@ -35,11 +39,16 @@ class Recording:
         # Why the run was abandoned. Kept here, since NumPy's C code may drop an exception.
         self.needed_inputs: set[int] = set()
         self.needs_sizes = False
-        self._captures: dict[int, tuple[tuple[Node, ...], bytes | None]] = {}
+        self._captures: dict[int, tuple[Node, ...]] = {}  # by the array's id, like the next
+        self._fingerprints: dict[int, int | None] = {}
 
     @property
     def abandoned(self) -> bool:
         return self.needs_sizes or bool(self.needed_inputs)
+
+    @property
+    def may_gain_by_stand_ins(self) -> bool:
+        return self.names_stand_ins and self.needs_stand_ins and not self.has_stand_ins
 
     def array(self, name: str, example: Any) -> tuple[Node, ...]:
         """Add an input for an array, or for a Spec."""
@@ -51,20 +60,23 @@ class Recording:
         self.inputs.append(Input(name, spec_of(np.asarray(example)), by_value=True))
         return graph.scalar_input(len(self.inputs) - 1, self.inputs[-1].spec.dtype)
 
-    def capture(self, array: Any) -> tuple[Node, ...]:
+    def capture(self, array: Any, *, may_change: bool = True) -> tuple[Node, ...]:
         """The input for an array from the function's surroundings, which every call reads anew."""
-        content = array.tobytes() if _is_watched(array) else None
-        if id(array) not in self._captures:
-            nodes = self.array(f"captured array {len(self.captured)}", array)
-            self._captures[id(array)] = nodes, content
+        if id(array) in self._captures:
+            self.check_unchanged(array)
+        else:
+            self._captures[id(array)] = self.array(f"captured array {len(self.captured)}", array)
             self.captured.append(array)
-        nodes, first_content = self._captures[id(array)]
-        if content != first_content:
-            raise unsupported(
-                "changing a NumPy array after a traced operation has read it",
-                "give the operation a copy",
-            )
-        return nodes
+            if may_change:
+                self._fingerprints[id(array)] = _fingerprint(array)
+        return self._captures[id(array)]
+
+    def check_unchanged(self, array: Any) -> None:
+        """Kernels run after the function has ended, and would see only the array's last values."""
+        before = self._fingerprints.get(id(array))
+        if before is not None and before != _fingerprint(array):
+            what = "changing a NumPy array or a tensor after a traced operation has read it"
+            raise ChangedArrayError(*unsupported(what, "give the operation a copy").args)
 
     def demand_value(self, nodes: tuple[Node, ...], what: str, advice: str) -> NoReturn:
         """Start again with the numbers that `nodes` are computed from, if that is all it takes."""
@@ -110,8 +122,16 @@ def is_natural(size: Size) -> bool:
     return sizes.maximum(size, 0) == size
 
 
-def _is_watched(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.nbytes <= WATCHED_BYTES
+def _fingerprint(array: Any) -> int | None:
+    """A number that changes when the array does; None for one that cannot, or cannot be asked."""
+    if is_tensor(array):
+        return None if array.is_inference() else int(array._version)
+    if not isinstance(array, np.ndarray) or (isinstance(array, np.memmap) and array.mode == "r"):
+        return None
+    checksum = 0
+    for chunk in np.nditer(array, ["external_loop", "buffered", "zerosize_ok"]):
+        checksum = zlib.crc32(np.asarray(chunk).tobytes(), checksum)
+    return checksum
 
 
 ACTIVE: ContextVar[Recording | None] = ContextVar("recording", default=None)

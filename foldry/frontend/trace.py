@@ -13,9 +13,16 @@ from foldry.compiler.graph import Graph, Output
 from foldry.errors import unsupported
 from foldry.frontend import library  # noqa: F401  (it registers what tracers can do)
 from foldry.frontend.operands import from_input, lift, stored
-from foldry.frontend.recording import ACTIVE, MAX_NODES, Recording, Retrace, too_large
+from foldry.frontend.recording import (
+    ACTIVE,
+    MAX_NODES,
+    ChangedArrayError,
+    Recording,
+    Retrace,
+    too_large,
+)
+from foldry.frontend.redirecting import redirected
 from foldry.frontend.scalars import Number, is_by_value
-from foldry.frontend.scipy_spelling import redirected
 from foldry.frontend.tracer import Ragged, Tracer
 from foldry.runtime import arrays
 from foldry.runtime.program import Interface
@@ -49,6 +56,8 @@ def trace_hiding_sizes(
     """
     try:
         return _trace(fn, args, kwargs, hides_sizes=True)
+    except ChangedArrayError:
+        raise
     except Exception:  # a real error comes up again when the sizes are given
         return None
 
@@ -64,7 +73,7 @@ def _trace(
         free = [number for number in range(len(leaves)) if number not in fixed]
         marks = (Fixed(leaf) if number in fixed else None for number, leaf in enumerate(leaves))
         recording = Recording(hides_sizes=hides_sizes, has_stand_ins=has_stand_ins)
-        token = ACTIVE.set(recording)
+        token, graph = ACTIVE.set(recording), None
         try:
             tracers = [_argument(recording, names[number], leaves[number]) for number in free]
             graph = _record(recording, fn, trees.with_leaves(outline, marks), tracers)
@@ -72,11 +81,14 @@ def _trace(
                 return graph
         except (Retrace, Exception):
             if not recording.abandoned:
-                if has_stand_ins or not (recording.names_stand_ins and recording.needs_stand_ins):
+                if not recording.may_gain_by_stand_ins:
                     raise
                 has_stand_ins = True
         finally:
             ACTIVE.reset(token)
+            if graph or not recording.may_gain_by_stand_ins:  # which may be what has changed
+                for array in recording.captured:
+                    recording.check_unchanged(array)
         if recording.needs_sizes:
             break
         fixed.update(free[number] for number in recording.needed_inputs)
@@ -99,8 +111,6 @@ def _record(
     args, kwargs = trees.unflatten(arguments, iter(tracers))
     returned, results = trees.flatten(redirected(fn)(*args, **kwargs), _is_result)
     outputs = tuple(Output(Spec(x.dims, x.dtype), stored(x, x.dtype)) for x in map(lift, returned))
-    for array in recording.captured:
-        recording.capture(array)  # refuses one that has changed since it was read
     name = getattr(inspect.unwrap(fn), "__name__", type(fn).__name__)
     interface = Interface(name, tuple(recording.inputs), arguments, results)
     graph = Graph(interface, outputs, tuple(recording.captured))

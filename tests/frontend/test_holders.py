@@ -1,5 +1,7 @@
 """Large arrays that a function reaches through `self`."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -55,3 +57,64 @@ def test_only_the_first_call_traces(capsys):
         model.layers[0]["w"] += 1
         fused(model, np.arange(300.0))
     assert not capsys.readouterr().out
+
+
+class Memoising(Model):
+    def __init__(self):
+        super().__init__()
+        self.cache, self.history = {}, []
+
+    def by_dict(self, x):
+        if "top" not in self.cache:
+            self.cache["top"] = self.layers[0]["w"].max()
+        return x.sum() * self.cache["top"]
+
+    def logs(self, x):
+        self.history.append({"top": self.layers[0]["w"].max()})
+        return x.sum() * self.history[0]["top"]
+
+
+class Decorated(Model):
+    @functools.cache  # noqa: B019
+    def top(self):
+        return self.layers[0]["w"].max()
+
+    def by_decorator(self, x):
+        return x.sum() * self.top()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [(Memoising, "by_dict"), (Memoising, "logs"), (Decorated, "by_decorator")]
+)
+def test_what_a_method_keeps_is_a_real_value(kind, name):
+    model, x = kind(), np.arange(300.0)
+    fused = foldry.jit(getattr(model, name))
+    for _ in range(3):
+        assert fused(x) == getattr(model, name)(x) == x.sum()
+        model.layers[0]["w"] += 1
+
+
+def test_what_a_function_keeps_of_a_named_array_is_a_real_value():
+    weights, cache = np.full((300, 300), 2.0), {}
+
+    def fn(x):
+        return x.sum() * cache.setdefault("top", weights.max())
+
+    assert foldry.jit(fn)(np.ones(3)) == 6
+    assert type(cache["top"]) is np.float64
+
+
+@pytest.mark.parametrize("size", [4, 100_000])
+@pytest.mark.parametrize("reads_size", [False, True])
+def test_an_array_that_is_reset_after_it_was_read_is_refused(size, reads_size):
+    class Buffered:
+        def __init__(self):
+            self.pending = np.ones(size)
+
+        def flush(self, x):
+            total = x.sum() * self.pending
+            self.pending[:] = 0  # a second trace would see no change
+            return total / len(x) if reads_size else total
+
+    with pytest.raises(foldry.UnsupportedError, match="changing a NumPy array"):
+        foldry.jit(Buffered().flush)(np.ones(300))

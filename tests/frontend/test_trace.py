@@ -91,9 +91,10 @@ def test_captured_arrays_are_held_by_reference(run):
     assert (run(graph, np.ones((1, 4))) == 4).all()
 
 
-def test_a_captured_array_may_not_change_during_the_trace():
+@pytest.mark.parametrize("shape", [4, (100_000, 1, 4)])
+def test_a_captured_array_may_not_change_during_the_trace(shape):
     def fn(x):
-        scratch = np.zeros(4)
+        scratch = np.zeros(shape)
         y = x + scratch
         scratch[0] = 1
         return y
@@ -260,3 +261,15 @@ def test_many_needed_numbers_take_few_runs(traced):
 
     assert traced(fn, np.ones(()), [0.5] * 200) == 100
     assert len(runs) < 10
+
+
+def test_a_captured_tensor_may_not_change_during_the_trace():
+    weights = pytest.importorskip("torch").ones(4)
+
+    def fn(x):
+        y = x * weights
+        weights.zero_()
+        return y
+
+    with pytest.raises(UnsupportedError, match="changing a NumPy array or a tensor"):
+        trace(fn, ROWS)

@@ -120,3 +120,28 @@ def test_dicts_keep_their_defaults():
         assert fused(x, defaultdict(lambda: 1.0, a=2)) == 7
         assert fused(x, {"a": 2, "b": 1}) == 7
         assert fused(x, Doubled(a=2, b=1)) == 14
+
+
+def test_written_numbers_must_fit(agrees, sample):
+    def writes_a_list(x):
+        y = x.copy()
+        y[0] = [1, 400]
+        return y
+
+    def fills_the_diagonal(x):
+        y = x.copy()
+        np.fill_diagonal(y, -1)
+        return y
+
+    for dtype in ("uint8", "int16"):
+        agrees(writes_a_list, sample((2, 2), dtype))
+        agrees(fills_the_diagonal, sample((2, 2), dtype))
+
+
+def test_a_diagonal_is_not_filled_from_itself(sample):
+    def fn(x):
+        y = x.copy()
+        np.fill_diagonal(y, y[::-1, 0])
+
+    with pytest.raises(foldry.UnsupportedError, match="view of the same array"):
+        foldry.trace(fn, sample((4, 4)))

@@ -1,21 +1,19 @@
-"""Lets traced code call SciPy's `logsumexp`, `softmax` and `log_softmax`, and `numpy.asarray`.
+"""Lets traced code call what no protocol hands to a tracer.
 
-They turn their arguments into NumPy arrays at once, so no protocol hands them to a tracer. What is
-traced instead is a copy of the user's function in which their names lead to foldry's. Neither SciPy
-nor the original changes, and a call that the copy does not cover fails with the tracer's advice.
+Those are SciPy's softmax family, `numpy.asarray` and its kin, and the stand-ins. What is traced is
+a copy of the user's function in which their names lead to foldry's. Neither the libraries nor the
+original change, and a call that the copy does not cover fails with the tracer's advice.
 """
 
-import dis
 import functools
-import itertools
-from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from foldry.errors import is_library_file
-from foldry.frontend import converting, normalisers, stand_ins
+from foldry.frontend import bytecode, converting, normalisers, stand_ins
 from foldry.frontend.operands import holds_tracer
 from foldry.frontend.recording import ACTIVE
 
@@ -55,19 +53,19 @@ class _Redirector:
         return self.copies[x]
 
     def _copy(self, fn: FunctionType) -> FunctionType:
-        uses = set(_global_uses(fn.__code__))
+        uses = set(bytecode.global_uses(fn.__code__))
         if any(opname != "LOAD_GLOBAL" for opname, _ in uses):
             return fn  # the copy's writes would not reach the module
         named = {name: fn.__globals__.get(name) for _, name in uses}
         changed = {name: new for name, x in named.items() if (new := self.visit(x)) is not x}
         for name in (name for name, x in named.items() if x is np):
-            attributes = set(_attributes_read(fn.__code__, name))
+            attributes = set(bytecode.attributes_read(fn.__code__, name))
             if None not in attributes and not attributes.isdisjoint(self.numpy):
                 changed[name] = _NumPy(self.numpy)
         for name in (named.keys() & self.builtins.keys()) - fn.__globals__.keys():
-            if all(_calls(fn.__code__, name)):
+            if all(bytecode.is_called(fn.__code__, name)):
                 changed[name] = self.builtins[name]
-        if (recording := ACTIVE.get()) and not _STAND_INS.isdisjoint(_names(fn.__code__)):
+        if (recording := ACTIVE.get()) and not _STAND_INS.isdisjoint(bytecode.names(fn.__code__)):
             recording.names_stand_ins = True
         old_cells = fn.__closure__ or ()
         cells = tuple(map(self._cell, old_cells))
@@ -121,33 +119,3 @@ def _either(original: FunctionType) -> Callable[..., Any]:
         return (getattr(normalisers, original.__name__) if traced else original)(*args, **kwargs)
 
     return call
-
-
-@functools.lru_cache(maxsize=1024)  # disassembly would otherwise be most of the cost of a trace
-def instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
-    """Those of the functions and comprehensions inside it too."""
-    own = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
-    inner = (instructions(each) for each in code.co_consts if isinstance(each, CodeType))
-    return tuple(itertools.chain(own, *inner))
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    return (step.argval for step in instructions(code) if step.opcode in dis.hasname)
-
-
-def _attributes_read(code: CodeType, name: str) -> Iterator[str | None]:
-    """Of that global, with None for a use such as `xp is np`, which a stand-in would change."""
-    for step, following in itertools.pairwise(instructions(code)):
-        if step.opname == "LOAD_GLOBAL" and step.argval == name:
-            yield following.argval if following.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
-
-
-def _calls(code: CodeType, name: str) -> Iterator[bool]:
-    """Whether each use of that global starts a call, which the low bit of its argument marks."""
-    for step in instructions(code):
-        if step.opname == "LOAD_GLOBAL" and step.argval == name:
-            yield bool((step.arg or 0) & 1)
-
-
-def _global_uses(code: CodeType) -> Iterator[tuple[str, str]]:
-    return ((x.opname, x.argval) for x in instructions(code) if x.opname.endswith("_GLOBAL"))
