@@ -11,7 +11,7 @@ from foldry.dtypes import BOOL, INT64
 from foldry.errors import unsupported
 from foldry.frontend import indexing
 from foldry.frontend.aliasing import assign, writable
-from foldry.frontend.indexing import clamp, counter, getitem
+from foldry.frontend.indexing import clamp, counter, getitem, positions
 from foldry.frontend.operands import as_element_of, lift, ragged
 from foldry.frontend.selection import Selection, is_mask, leading_mask, spread
 from foldry.frontend.tracer import Tracer, implements
@@ -99,6 +99,6 @@ def _assign_one_a_row(target: Tracer, key: Any, new: Tracer) -> None:
             "assigning to part of an array by an array, except `a[np.arange(len(a)), columns]`",
             "use numpy.where",
         )
-    positions = Tracer(INT64, (counter(target.dims[1:], 0),))
-    covered = expand_dims(getitem(positions, columns), 1) == positions
+    every_column = positions(target.dims[1:], 0)
+    covered = expand_dims(getitem(every_column, columns), 1) == every_column
     assign(target, expand_dims(broadcast_to(new, rows.shape), 1), covered.parts[0])

@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from foldry.compiler import graph
-from foldry.dtypes import FLOAT64, INT64
+from foldry.dtypes import FLOAT64
 from foldry.errors import unsupported
 from foldry.frontend.conveniences import where
-from foldry.frontend.indexing import counter, getitem
+from foldry.frontend.indexing import getitem, positions, size_tracer
 from foldry.frontend.operands import as_inexact, common_type, lift, promote, supported
 from foldry.frontend.tracer import Tracer, implements
 from foldry.frontend.views import at_least, expand_dims, required, squeeze
@@ -43,7 +42,7 @@ def _cov(
     rows += [x.T if not rowvar and x.dims[0] != 1 else x for x in second]
     x = lift(np.concatenate(rows)) if second else rows[0]
     centred = x - x.mean(1, keepdims=True)
-    count = Tracer(INT64, (graph.size_value(x.dims[1]),))
+    count = size_tracer(x.dims[1])
     freedom = (count - (int(not bias) if ddof is None else int(ddof))).clip(0)
     result = promote((expand_dims(centred, 1) * centred.conj()).sum(-1) / freedom, dtype)
     # With one variable, NumPy drops both axes. A named size might be 1, which squeeze refuses.
@@ -89,11 +88,11 @@ def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> A
         raise TypeError("invalid number of arguments")
     slopes = []
     for number, step in zip(axes, steps, strict=True):
-        size, position = x.dims[number], Tracer(INT64, (counter(x.dims, number),))
+        size, position = x.dims[number], positions(x.dims, number)
         widths = [(int(i == number),) * 2 for i in range(x.ndim)]
         padded = lift(np.pad(required(x, size - 2, _TOO_SHORT), widths, "edge"))
         rise = _along(padded, number, 2, None) - _along(padded, number, None, -2)
-        is_inner = (position > 0) & (position < Tracer(INT64, (graph.size_value(size - 1),)))
+        is_inner = (position > 0) & (position < size_tracer(size - 1))
         slopes.append(promote(where(is_inner, rise / 2, rise) / step, x.dtype))
     return slopes[0] if len(slopes) == 1 else tuple(slopes)
 

@@ -168,6 +168,16 @@ def counter(shape: Shape, axis: int) -> Node:
     return graph.position(tuple(n if i == axis else 1 for i, n in enumerate(shape)), [axis])
 
 
+def positions(shape: Shape, axis: int) -> Tracer:
+    """`counter`, for NumPy's operations."""
+    return Tracer(INT64, (counter(shape, axis),))
+
+
+def size_tracer(size: Size) -> Tracer:
+    """Unlike `scalars.shown`, this reveals no hidden size."""
+    return Tracer(INT64, (graph.size_value(size),))
+
+
 def _pick(x: Tracer, arrays: dict[int, Tracer], place: int) -> Tracer:
     """Index those axes with the arrays, whose common shape goes at `place` among the others."""
     try:
@@ -239,7 +249,7 @@ def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "
     if mode == "clip":
         index = Tracer(INT64, (clamp(index.parts[0], size),))
     elif mode == "wrap":
-        index = elementwise(np.remainder, index, Tracer(INT64, (graph.size_value(size),)))
+        index = elementwise(np.remainder, index, size_tracer(size))
     elif mode != "raise":
         raise ValueError(f"clipmode must be one of 'clip', 'raise', or 'wrap' (got {mode!r})")
     return deliver(_pick(x, {axis: index}, axis), out)

@@ -10,13 +10,11 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from foldry import sizes
 from foldry.compiler import graph, ir
-from foldry.compiler.graph import Source
 from foldry.dtypes import BOOL, INT64
 from foldry.errors import unsupported
-from foldry.frontend.aliasing import assign, deliver, writable
 from foldry.frontend.conveniences import where
-from foldry.frontend.indexing import clamp, counter
-from foldry.frontend.operands import as_element_of, cast, common_type, lift, operand
+from foldry.frontend.indexing import clamp, counter, positions, size_tracer
+from foldry.frontend.operands import cast, common_type, lift, operand
 from foldry.frontend.recording import is_natural
 from foldry.frontend.scalars import as_shape, shown
 from foldry.frontend.tracer import Tracer, implements
@@ -33,6 +31,7 @@ from foldry.frontend.views import (
 from foldry.runtime.program import Failure
 from foldry.sizes import Size
 
+NEGATIVE_SIZE = Failure("ValueError", "negative dimensions are not allowed")
 _UNEVEN = Failure("ValueError", "array split does not result in an equal division")
 _LONG_WINDOW = Failure("ValueError", "window shape cannot be larger than input array shape")
 _EMPTY_AXIS = Failure("ValueError", "an axis that is padded must not be empty")
@@ -67,87 +66,14 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Tracer:
     return reshape(copies, (*before, size * count, *after), copy=True)
 
 
-def _diagonals(m: Any) -> tuple[Tracer, Tracer]:
-    """The matrices, and how far above the main diagonal each of their elements is."""
-    x = lift(m)
-    x = broadcast_to(x, x.dims * 2) if x.ndim == 1 else x
-    if not x.ndim:
-        raise TypeError("a triangle needs an array with at least one axis")
-    rows, columns = (Tracer(INT64, (counter(x.dims[-2:], axis),)) for axis in (0, 1))
-    return x, columns - rows
-
-
-@implements(np.tril)
-def _tril(m: Any, k: Any = 0) -> Tracer:
-    x, above = _diagonals(m)
-    return where(above <= k, x, cast(0, x.dtype))
-
-
-@implements(np.triu)
-def _triu(m: Any, k: Any = 0) -> Tracer:
-    x, above = _diagonals(m)
-    return where(above >= k, x, cast(0, x.dtype))
-
-
-@implements(np.diagonal)
-def _diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Tracer:
-    x, shift = lift(a), operator.index(offset)
-    if x.ndim < 2:
-        raise ValueError("diag requires an array of at least two dimensions")
-    axes = normalize_axis_tuple((axis1, axis2), x.ndim)
-    starts = dict(zip(axes, (max(-shift, 0), max(shift, 0)), strict=True))
-    length = sizes.maximum(sizes.minimum(*(x.dims[axis] - starts[axis] for axis in axes)), 0)
-    others = [axis for axis in range(x.ndim) if axis not in axes]
-    shape = (*(x.dims[axis] for axis in others), length)
-    sources = [
-        Source(len(others), starts[axis]) if axis in axes else Source(others.index(axis))
-        for axis in range(x.ndim)
-    ]
-    return read_only(rearranged(x, lambda part: graph.view(part, shape, sources)))
-
-
-@implements(np.trace)
-def _trace(
-    a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None, out: Any = None
-) -> Tracer:
-    return deliver(_diagonal(a, offset, axis1, axis2).sum(-1, dtype), out)
-
-
-@implements(np.diag)
-def _diag(v: Any, k: Any = 0) -> Tracer:
-    x, shift = lift(v), operator.index(k)
-    if x.ndim == 2:
-        return _diagonal(x, shift)
-    if x.ndim != 1:
-        raise ValueError("Input must be 1- or 2-d.")
-    rows, above = _diagonals(_pad(x, (max(shift, 0), max(-shift, 0))))
-    return where(above == shift, rows, cast(0, x.dtype))
-
-
-@implements(np.fill_diagonal)
-def _fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
-    x = writable(a)
-    value = as_element_of(val, x.dtype)
-    if value.dims and value.memory and x.memory and value.memory.aliases is x.memory.aliases:
-        # NumPy goes element by element here, and would read some that it had just written.
-        raise unsupported("filling a diagonal from a view of the same array", "give it a copy")
-    if x.ndim != 2 or wrap or (value.dims and x.dims != value.dims * 2):
-        raise unsupported("this use of numpy.fill_diagonal", "use numpy.where")
-    assign(x, value, (_diagonals(x)[1] == 0).parts[0])
-
-
 def _read_at(x: Tracer, axis: int, index: Tracer) -> Tracer:
     """`take`, for indices that are known to be in bounds and lie along that axis already."""
     indices = [index.parts[0] if i == axis else counter(x.dims, i) for i in range(x.ndim)]
     return Tracer(x.dtype, tuple(graph.gather(part, indices) for part in x.parts))
 
 
-def _positions(x: Tracer, axis: int, length: Size) -> Tracer:
-    return Tracer(INT64, (counter((*x.dims[:axis], length, *x.dims[axis + 1 :]), axis),))
-
-
-def _number(size: Size) -> Tracer:
-    return Tracer(INT64, (graph.size_value(size),))
+def _positions_along(x: Tracer, axis: int, length: Size) -> Tracer:
+    return positions((*x.dims[:axis], length, *x.dims[axis + 1 :]), axis)
 
 
 @implements(np.roll)
@@ -160,14 +86,14 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Tracer:
     if 0 in x.dims:
         return x.copy()
     for i, j in np.broadcast(np.arange(len(shifts)), axes):
-        size = _number(x.dims[j])
-        index = _positions(x, j, x.dims[j]) - cast(lift(shifts[i]), INT64) % size
+        size = size_tracer(x.dims[j])
+        index = _positions_along(x, j, x.dims[j]) - cast(lift(shifts[i]), INT64) % size
         x = _read_at(x, j, where(index < 0, index + size, index))
     return x.copy()
 
 
 @implements(np.pad)
-def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Tracer:
+def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Tracer:
     x = lift(array)
     value = options.pop("constant_values", 0) if mode == "constant" else 0
     modes = ("constant", "edge", "wrap", "reflect", "symmetric")
@@ -183,7 +109,10 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> 
         if not before + after:
             continue
         size = x.dims[axis]
-        index, count = _positions(x, axis, before + size + after) - before, _number(size)
+        index, count = (
+            _positions_along(x, axis, before + size + after) - before,
+            size_tracer(size),
+        )
         if size == 0 and mode == "constant":
             x = broadcast_to(fill, (*x.dims[:axis], before + after, *x.dims[axis + 1 :]))
             continue
@@ -191,7 +120,7 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> 
         if mode == "wrap":
             source = index % count
         elif mode in ("reflect", "symmetric"):
-            period = _number(sizes.maximum(2 * size - 2 * (mode == "reflect"), 1))
+            period = size_tracer(sizes.maximum(2 * size - 2 * (mode == "reflect"), 1))
             source = index % period
             source = where(source < count, source, period - source - int(mode == "symmetric"))
         inside = Tracer(INT64, (clamp(source.parts[0], size),))
@@ -210,7 +139,7 @@ def _tile(A: Any, reps: Any) -> Tracer:
 def tiled(x: Tracer, counts: Sequence[Size]) -> Tracer:
     pairs = list(zip(counts, x.dims, strict=True))
     for count in counts:
-        x = required(x, count, Failure("ValueError", "negative dimensions are not allowed"))
+        x = required(x, count, NEGATIVE_SIZE)
     spaced = expand_dims(x, tuple(range(0, 2 * x.ndim, 2)))
     copies = broadcast_to(spaced, tuple(itertools.chain(*pairs)))
     return reshape(copies, [count * size for count, size in pairs], copy=True)

@@ -16,15 +16,15 @@ from foldry import sizes
 from foldry.dtypes import FLOAT64, INT64
 from foldry.frontend.aliasing import as_array
 from foldry.frontend.conveniences import where
-from foldry.frontend.indexing import counter
+from foldry.frontend.diagonals import height_above_diagonal
 from foldry.frontend.operands import PYTHON_NUMBERS, cast, lift, operand, supported, type_of
+from foldry.frontend.rearranging import NEGATIVE_SIZE
 from foldry.frontend.scalars import Number, as_shape
 from foldry.frontend.tracer import Tracer, implements
 from foldry.frontend.ufuncs import elementwise, fail_if_any
 from foldry.frontend.views import broadcast_to, required, reshape
 from foldry.runtime.program import Failure
 
-_NEGATIVE_SIZE = Failure("ValueError", "negative dimensions are not allowed")
 _NOT_AN_INTEGER = Failure("ValueError", "cannot round NaN, infinity or so large a float to an int")
 
 
@@ -32,7 +32,7 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> T
     dtype = lift(fill_value).dtype if dtype is None else supported(dtype)
     value, dims = cast(operand(fill_value), dtype), as_shape(shape)
     for size in dims:
-        value = required(value, size, _NEGATIVE_SIZE)
+        value = required(value, size, NEGATIVE_SIZE)
     return as_array(broadcast_to(value, dims).copy())
 
 
@@ -42,8 +42,7 @@ def _filled_with(value: int) -> Callable[..., Tracer]:
 
 def _eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = None, order: str = "C") -> Tracer:
     zeros = _full((N, N if M is None else M), 0, np.dtype(dtype))
-    rows, columns = (Tracer(INT64, (counter(zeros.dims, axis),)) for axis in (0, 1))
-    return where(columns - rows == k, cast(1, zeros.dtype), zeros)
+    return where(height_above_diagonal(zeros.dims) == k, cast(1, zeros.dtype), zeros)
 
 
 CONSTRUCTORS: dict[str, Callable[..., Tracer]] = {

@@ -11,9 +11,10 @@ from foldry.compiler import ir
 from foldry.errors import unsupported
 from foldry.frontend import conveniences, dialects, moments, normalisers, norms
 from foldry.frontend.dialects import ONNX
+from foldry.frontend.indexing import size_tracer
 from foldry.frontend.onnx.broadcasting import fitted, with_dims
 from foldry.frontend.onnx.operators import define, defines
-from foldry.frontend.onnx.values import element_type, size_tracer, whole_numbers
+from foldry.frontend.onnx.values import element_type, whole_numbers
 from foldry.frontend.operands import as_inexact, promote
 from foldry.frontend.tracer import Tracer
 from foldry.frontend.ufuncs import elementwise

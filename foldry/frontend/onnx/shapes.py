@@ -12,14 +12,13 @@ from numpy.typing import NDArray
 from foldry import sizes
 from foldry.dtypes import FLOAT32, INT64, DType
 from foldry.frontend import views
-from foldry.frontend.indexing import counter, getitem
+from foldry.frontend.indexing import getitem, positions, size_tracer
 from foldry.frontend.onnx.broadcasting import common_shape, fitted, with_dims
 from foldry.frontend.onnx.operators import define, defines
 from foldry.frontend.onnx.values import (
     Known,
     from_sizes,
     number_in,
-    size_tracer,
     whole_numbers,
 )
 from foldry.frontend.operands import is_inexact, lift
@@ -83,7 +82,7 @@ def _range(
         (step,) = whole_numbers(delta, "steps")
         span = sizes.maximum(last - first if step > 0 else first - last, 0)
         length, first = sizes.ceil_divide(span, abs(step)), size_tracer(first)
-    return Tracer(INT64, (counter((length,), 0),)) * step + first
+    return positions((length,), 0) * step + first
 
 
 @defines("Expand")
@@ -212,7 +211,7 @@ def _trilu(x: Tracer, k: Any = 0, *, upper: int) -> Any:
 def _gather_nd(x: Tracer, indices: Tracer, *, batch_dims: int = 0) -> Tracer:
     (depth,) = whole_numbers(indices.dims[-1:], "index tuples")
     shape = indices.dims[:-1]
-    batch = [Tracer(INT64, (counter(shape, axis),)) for axis in range(batch_dims)]
+    batch = [positions(shape, axis) for axis in range(batch_dims)]
     return getitem(x, (*batch, *(getitem(indices, (..., axis)) for axis in range(depth))))
 
 

@@ -7,9 +7,10 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from foldry.compiler import graph, ir
+from foldry.compiler import ir
 from foldry.dtypes import INT64, DType
 from foldry.errors import unsupported
+from foldry.frontend.indexing import size_tracer
 from foldry.frontend.operands import lift, promote, supported
 from foldry.frontend.tracer import Tracer
 from foldry.frontend.views import broadcast_to, reshape
@@ -50,10 +51,6 @@ def traced(x: Value) -> Tracer:
 def _stacked(items: Iterable[Any]) -> Tracer:
     first, *rest = map(size_tracer, items)
     return lift([first, *rest]) if rest else first
-
-
-def size_tracer(size: Size) -> Tracer:
-    return Tracer(INT64, (graph.size_value(size),))
 
 
 def number_in(x: Tracer) -> Any:
