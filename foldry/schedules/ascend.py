@@ -122,6 +122,11 @@ def _chunk_multiple(loop: int, tiled: Tiled) -> int:
     return LEAST_STEPS if loop == tiled.column else 1
 
 
+def lane_multiple(nest: Nest) -> int:
+    """Lanes in such multiples keep each row of a tile of columns on a block."""
+    return BLOCK_BYTES // min(4, *(x.dtype.itemsize for x in nest.used_operands.values()))
+
+
 def residents(nest: Nest, schedule: AscendSchedule, product: Product) -> tuple[list[Node], int]:
     """The loads of several stages or of every row, and the room for each in elements."""
     if schedule.rows != "resident":

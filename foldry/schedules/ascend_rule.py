@@ -11,7 +11,7 @@ from foldry.compiler.kernel import Kernel, stages
 from foldry.compiler.nest import Nest
 from foldry.runtime import variant
 from foldry.runtime.ascend.counts import Counts
-from foldry.runtime.ascend.products import BLOCK_BYTES, Product
+from foldry.runtime.ascend.products import Product
 from foldry.runtime.ascend.tiling import LEAST_STEPS
 from foldry.runtime.geometry import Geometry
 from foldry.runtime.program import Role
@@ -127,10 +127,6 @@ def neighbours(schedule: AscendSchedule) -> Iterator[AscendSchedule]:
     yield _turned(schedule)
 
 
-def lane_multiple(nest: Nest) -> int:
-    return BLOCK_BYTES // min(4, *(x.dtype.itemsize for x in nest.used_operands.values()))
-
-
 def _spare_room(nest: Nest, schedule: AscendSchedule, product: Product) -> Size:
     """In elements, once the fewest lanes that a tile can have are resident."""
     loads, room = ascend.residents(nest, schedule, product)
@@ -138,14 +134,12 @@ def _spare_room(nest: Nest, schedule: AscendSchedule, product: Product) -> Size:
         return -1
     *outer, length = (nest.loops[n].extent for n in nest.of(Role.REDUCED))
     padded = sizes.product(outer) * sizes.ceil_divide(length, LEAST_STEPS) * LEAST_STEPS
-    lanes = lane_multiple(nest) if schedule.vector == "kept" else 1
+    lanes = ascend.lane_multiple(nest) if schedule.vector == "kept" else 1
     return room - padded * lanes
 
 
 def _turned(schedule: AscendSchedule) -> AscendSchedule:
-    if schedule.vector == "reduced":
-        return dataclasses.replace(schedule, vector="kept")
-    return dataclasses.replace(schedule, vector="reduced")
+    return dataclasses.replace(schedule, vector="reduced" if schedule.vector == "kept" else "kept")
 
 
 def _main_operand(kernel: Kernel, geometry: Geometry) -> int:

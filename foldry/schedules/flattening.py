@@ -18,7 +18,7 @@ def check_loop_names(*names: str) -> None:
         raise ValueError(f"loops are 'kept', 'reduced' or 'nested', not {unknown.pop()!r}")
 
 
-def loops_named(loops: Loops, form: Nest | Geometry) -> list[int]:
+def loops_named(loops: Loops, form: Nest | Geometry | Facts) -> list[int]:
     wanted = get_args(Loops).index(loops)
     roles = [form.loops[number].role for number in range(len(form.loops))]
     return [number for number, role in enumerate(roles) if min(role, 2) == wanted]

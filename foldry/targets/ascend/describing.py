@@ -18,8 +18,7 @@ from foldry.runtime.ascend.program import (
 )
 from foldry.runtime.ascend.tiling import WIDTH
 from foldry.runtime.program import Role
-from foldry.schedules.ascend import Tiled
-from foldry.schedules.ascend_rule import lane_multiple
+from foldry.schedules.ascend import Tiled, lane_multiple
 from foldry.sizes import Size, Symbolic
 from foldry.targets.ascend import buffers
 from foldry.targets.ascend.writing import Writer

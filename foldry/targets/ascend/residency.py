@@ -9,8 +9,7 @@ from foldry.runtime.ascend.products import BLOCK_BYTES, Product
 from foldry.runtime.ascend.program import Span
 from foldry.runtime.program import Role
 from foldry.schedules import ascend as schedules
-from foldry.schedules.ascend import AscendSchedule
-from foldry.schedules.ascend_rule import lane_multiple
+from foldry.schedules.ascend import AscendSchedule, lane_multiple
 from foldry.sizes import Size
 from foldry.targets.ascend.legalising import held_as
 from foldry.targets.ascend.transfers import STEPS, Frame, Transfers

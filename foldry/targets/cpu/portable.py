@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from foldry import sizes
 from foldry.compiler.kernel import Kernel
-from foldry.runtime.program import Role
 from foldry.runtime.variant import Facts, extent_name
 from foldry.schedules.cpu import CpuSchedule
 from foldry.schedules.cpu_fit import longest_resident_row
+from foldry.schedules.flattening import Loops, loops_named
 from foldry.sizes import Size
 
 GENERAL = CpuSchedule("kept", lanes=1, unroll=1)
@@ -15,14 +15,14 @@ GENERAL = CpuSchedule("kept", lanes=1, unroll=1)
 
 def needs(kernel: Kernel, facts: Facts, schedule: CpuSchedule) -> Iterator[Size]:
     """The limits that `cpu_fit.fit` enforces."""
-    rolled = {n: loop.role for n, loop in enumerate(facts.loops) if loop.extent is None}
-    kind = ("kept", "reduced", "nested").index(schedule.vector)
-    lane = max(n for n, role in rolled.items() if min(role, 2) == kind)
-    yield sizes.symbol(extent_name(lane)) - schedule.lanes
+
+    def innermost(loops: Loops) -> Size:
+        rolled = (n for n in loops_named(loops, facts) if facts.loops[n].extent is None)
+        return sizes.symbol(extent_name(max(rolled)))
+
+    yield innermost(schedule.vector) - schedule.lanes
     if schedule.abreast > 1:
-        rows = max(n for n, role in rolled.items() if role == Role.KEPT)
-        yield sizes.symbol(extent_name(rows)) - schedule.abreast
+        yield innermost("kept") - schedule.abreast
     if schedule.rows == "resident":
-        (row,) = (n for n, role in rolled.items() if role == Role.REDUCED)
         longest = longest_resident_row(kernel, schedule.scratch, schedule.abreast)
-        yield longest - sizes.symbol(extent_name(row))
+        yield longest - innermost("reduced")
