@@ -4,6 +4,7 @@ Each contender has a process to itself, since their thread pools disturb one ano
 """
 
 import argparse
+import functools
 import multiprocessing
 import re
 import statistics
@@ -80,10 +81,13 @@ def time_contender(name: str, pattern: str) -> Seconds:
 
 
 def reading_seconds(nbytes: int) -> float:
-    """The least that all the cores take to read so much, from wherever it fits."""
+    """The least that all the cores take to read so much, by NumPy's plainest scan or foldry's."""
+    import foldry
     from foldry.targets.cpu.timing import bandwidth
 
-    return nbytes / bandwidth(nbytes)
+    scan = functools.partial(foldry.max, np.ones(max(nbytes // 4, 1), np.int32))
+    own = (median_seconds(scan, lambda: None, 2e-4, budget=0.03) for _ in range(3))
+    return min(nbytes / bandwidth(nbytes), *own)
 
 
 def in_fresh_processes(

@@ -106,6 +106,7 @@ def random_schedule(choose):
         rows=choose.choice(["recomputed", "resident", "merged"]),
         search=choose.random() < 0.5,
         streams=choose.choice([1, 1, 2, 8]),
+        bypass=choose.random() < 0.5,
         abreast=choose.choice([1, 2, 4, 8]),
         prefetch=choose.random() < 0.5,
         scratch=choose.choice([2**12, 5_000, 2**18, 2**18]),

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from foldry import sizes
 from foldry.compiler import residency, searching, streaming
 from foldry.compiler.accumulation import narrow_positions
-from foldry.compiler.kernel import Kernel
+from foldry.compiler.kernel import Kernel, Place
 from foldry.compiler.nest import GONE, Nest, specialise
 from foldry.compiler.normalising import use_ranges
 from foldry.compiler.splitting import chunking, split
@@ -44,6 +44,7 @@ class CpuSchedule:
     search: bool = False  # argmax finds its tile first; a fold of bools stops once it is settled
     abreast: int = 1  # rows folded side by side, with lanes along them
     streams: int = 1  # parts of one row that a tile reads side by side, to keep the memory busier
+    bypass: bool = False  # write a mapped row past the cache
     scratch: int = SCRATCH_BYTES  # the stack that resident rows share
 
     def __post_init__(self) -> None:
@@ -132,6 +133,16 @@ def passes(kernel: Kernel, assumed: Facts, schedule: CpuSchedule) -> Passes:
     merge = CpuSchedule("kept", min(schedule.lanes, 4) if across else 1, unroll=1)
     scheduled = [(flattened(n, assumed), schedule) if n.window else (n, merge) for n in nests]
     return Passes(scheduled, workspace, _chunking(nest, assumed, schedule))
+
+
+def bypassed_store(nest: Nest, schedule: CpuSchedule) -> Place | None:
+    """Only a lone dense row can be walked from the start of a cache line."""
+    mapped = [store.place for store in nest.stores if store.per_element]
+    if not schedule.bypass or len(mapped) != 1:
+        return None
+    row = nest.operands[mapped[0].operand]
+    is_dense = row.strides[lane_loop(nest, schedule)] == 1
+    return mapped[0] if is_dense and schedule.lanes * row.dtype.itemsize >= 16 else None
 
 
 def _chunking(nest: Nest, assumed: Facts, schedule: CpuSchedule) -> Derived:

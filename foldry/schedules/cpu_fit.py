@@ -68,6 +68,11 @@ def fit(wanted: CpuSchedule, kernel: Kernel, geometry: Geometry) -> CpuSchedule:
         search=search,
         abreast=abreast,
         streams=min(wanted.streams, unroll) if along_rows and not search else 1,
+        bypass=wanted.bypass
+        and about.maps
+        and vector == "reduced"
+        and abreast == 1
+        and not flatten,
         scratch=wanted.scratch,
     )
 

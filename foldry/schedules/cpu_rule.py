@@ -11,7 +11,7 @@ from foldry.runtime.geometry import Geometry
 from foldry.runtime.program import Role
 from foldry.schedules.cpu import CpuSchedule, vector_loop
 from foldry.schedules.cpu_fit import can_search, fit
-from foldry.schedules.cpu_layout import ENOUGH_TASKS, elements_of, layout
+from foldry.schedules.cpu_layout import CACHED_BYTES, ENOUGH_TASKS, elements_of, layout
 from foldry.schedules.flattening import flattened_loops, power_of_two, steps
 from foldry.schedules.machines import Cpu
 from foldry.schedules.profile import Profile, profile
@@ -38,6 +38,8 @@ def default(kernel: Kernel, geometry: Geometry, cpu: Cpu) -> CpuSchedule:
         schedule = _with_strips(schedule, about, geometry)
         schedule = _with_split(schedule, about, geometry)
         schedule = _with_rows(schedule, about, geometry)
+        uncached = elements_of(geometry) * about.lane_bytes >= 2 * CACHED_BYTES
+        schedule = replace(schedule, bypass=uncached and _lane_extent(schedule, geometry) >= 512)
     else:
         schedule = _widened(schedule, about, geometry)
     return fit(schedule, kernel, geometry)

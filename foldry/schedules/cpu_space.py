@@ -46,6 +46,7 @@ def _steps(now: CpuSchedule, full: int, several_stages: bool) -> Iterator[CpuSch
     grain = cpu_rule.COLUMN_GRAIN if now.vector == "kept" else cpu_rule.ROW_GRAIN
     yield replace(now, split=0, grain=1) if now.split else replace(now, split=64, grain=grain)
     yield replace(now, prefetch=not now.prefetch)
+    yield replace(now, bypass=not now.bypass)
     yield replace(now, search=not now.search)
     for vector in _VECTORS:
         if vector != now.vector:

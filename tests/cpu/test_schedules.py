@@ -152,3 +152,21 @@ def test_rows_abreast_that_are_all_one_broadcast_row(fn, schedule):
     x, y = np.broadcast_to(sample(100), (64, 100)), sample(64, 100)
     (kernel,) = fuzzing.run(lambda x, y: fn(x, 1) * y, [x, y], schedule=schedule).kernels
     assert kernel.schedule.abreast > 1 and kernel.schedule.prefetch
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("split", [0, 7])
+def test_rows_written_past_the_cache_at_any_alignment(dtype, split):
+    def centred(x):
+        return x - x.max(1, keepdims=True)
+
+    graph = foldry.trace(centred, foldry.Spec(("m", "n"), dtype))
+    module = foldry.compile(graph, schedule=CpuSchedule(split=split, bypass=True))
+    assert platform.machine() != "x86_64" or "movnt" in module.kernels[0].source
+    for length in (8, 13, 40, 257):
+        x = sample(3, length, dtype=dtype)
+        for offset in (0, 1, 4, 30, 60):
+            memory = np.zeros(x.nbytes + 128, np.uint8)
+            out = np.ndarray(x.shape, dtype, memory, offset)
+            np.testing.assert_array_equal(module(x, out=out), centred(x))
+            assert not memory[:offset].any() and not memory[offset + x.nbytes :].any()

@@ -75,6 +75,8 @@ def _function(
         words[SCRATCH] = scratch.address_of(0)
     emitter = _emitter_type(schedule)(nest, code, words, cpu, schedule)
     emitter.run(begin, end)
+    if schedules.bypassed_store(nest, schedule):
+        emitter.instructions.fence()
     definitions.update(emitter.instructions.definitions)
     parameters = [table.tir, begin.tir, end.tir]
     return tirx.PrimFunc(parameters, code.body(), ret_type=tvm.ir.PrimType("int32"))

@@ -100,6 +100,17 @@ class Instructions:
             tirx.call_llvm_intrin("void", "llvm.prefetch", pointer, read, keep_in_every_level, data)
         )
 
+    def store_past_the_cache(self, address: Value, vector: Value) -> None:
+        """Saves reading the line first. The address is aligned, and a `fence` must follow."""
+        alignment = min(vector.lanes * vector.dtype.itemsize, 64)
+        body = f"""%p = inttoptr i64 %a1 to ptr
+            store {{a}} %a0, ptr %p, align {alignment}, !nontemporal !{{{{i32 1}}}}
+            %r = freeze {{a}} %a0"""
+        self._inline("bypass", body, [vector, address], vector.dtype)
+
+    def fence(self) -> None:
+        self._inline("fence", "fence seq_cst\n%r = freeze i64 %a0", [integer(0)], INT64)
+
     def peek(self, address: Value) -> Value:
         """Read a word that other threads may be writing."""
         body = "%p = inttoptr i64 %a0 to ptr\n%r = load atomic i64, ptr %p monotonic, align 8"
@@ -144,7 +155,7 @@ class Instructions:
         lanes = args[0].lanes
         name = f"{stem}.{type_name(args[0].dtype, lanes)}.{dtype.name}"
         if name not in self.definitions:
-            types, result = [_llvm_type(x.dtype, lanes) for x in args], _llvm_type(dtype, lanes)
+            types, result = [_llvm_type(x.dtype, x.lanes) for x in args], _llvm_type(dtype, lanes)
             parameters = ", ".join(f"{of} %a{number}" for number, of in enumerate(types))
             lines = body.format(a=types[0], r=result)
             header = f"define linkonce_odr {result} @{name}({parameters})"

@@ -26,6 +26,7 @@ class LaneEmitter(Emitter):
         super().__init__(nest, code, words)
         self.cpu, self.lane, self.lanes = cpu, lane, lanes
         self.instructions = Instructions(code, cpu)
+        self.past_the_cache: int | None = None  # an operand whose vectors are aligned just now
         self.arrays = {
             number: code.at(integer(self.size(operand.address)), stored_type(operand.dtype))
             for number, operand in nest.used_operands.items()
@@ -154,7 +155,10 @@ class LaneEmitter(Emitter):
         for n, vector in enumerate(vectors):
             if stride == -1:
                 vector, n = self.code.shuffle([vector], range(lanes)[::-1]), n + 1 - lanes
-            array[ramp(first + n, 1, lanes)] = vector
+            if run[0].operand == self.past_the_cache:
+                self.instructions.store_past_the_cache(array.address_of(first + n), vector)
+            else:
+                array[ramp(first + n, 1, lanes)] = vector
 
 
 def _independent_calls(nodes: Sequence[Node]) -> list[list[Node]]:

@@ -12,11 +12,11 @@ from typing import TypeAlias
 from foldry import dtypes, sizes
 from foldry.compiler import ir
 from foldry.compiler.ir import Node
-from foldry.compiler.kernel import Store, stages
+from foldry.compiler.kernel import Place, Store, stages
 from foldry.compiler.nest import Nest
 from foldry.dtypes import BOOL, INT64, UINT64, DType
 from foldry.runtime.program import Role
-from foldry.schedules.cpu import CpuSchedule, lane_loop, task_loops
+from foldry.schedules.cpu import CpuSchedule, bypassed_store, lane_loop, task_loops
 from foldry.schedules.machines import Cpu
 from foldry.targets.accumulator import Accumulator, absorb, blocks
 from foldry.targets.cpu import prefetching
@@ -114,15 +114,33 @@ class LoopEmitter(LaneEmitter):
         with self._loops(outer, [] if self.strip else values):
             start, stop = self.bounds(inner)
             tile = step * self.schedule.unroll
+
+            def one_by_one(first: Int, last: Int) -> None:
+                with self.code.loop(first, last, step) as at:
+                    with self.scope({inner: self.code.smaller(at, stop - step)}), each():
+                        self.store(stores)
+
+            if bypassed := bypassed_store(self.nest, self.schedule):
+                aligned = self._start_of_lines(bypassed, start, stop)
+                one_by_one(start, aligned)
+                start, self.past_the_cache = aligned, bypassed.operand
             whole = self._end_of_tiles(start, stop, tile)
             with self.code.loop(start, whole, tile) as at, self.scope({inner: at}), each():
                 self._prefetch(values, inner, tile, folding=False)
                 for offset in range(0, tile, step):
                     self.store(self.nest.shifted_stores(stores, inner, offset))
+            self.past_the_cache = None
             if tile > 1:
-                with self.code.loop(whole, stop, step) as at:
-                    with self.scope({inner: self.code.smaller(at, stop - step)}), each():
-                        self.store(stores)
+                one_by_one(whole, stop)
+
+    def _start_of_lines(self, place: Place, start: Int, stop: Int) -> Int:
+        """The first step whose element begins a cache line; `stop` if none does."""
+        itemsize = self.nest.operands[place.operand].dtype.itemsize
+        with self.scope({self.lane: start}):
+            address = self.arrays[place.operand].address_of(self.index(place))
+        gap = (prefetching.LINE - address % prefetching.LINE) % prefetching.LINE
+        first = self.code.smaller(gap // itemsize + start, stop)
+        return self.code.select(gap % itemsize < 1, integer(first), integer(stop))
 
     @contextlib.contextmanager
     def _loops(self, loops: Sequence[int], hoisted: Sequence[Node]) -> Iterator[None]:
@@ -244,8 +262,9 @@ class LoopEmitter(LaneEmitter):
         if not self.schedule.prefetch or self.nest.loops[loop].role != Role.REDUCED:
             return
         if loop == self.lane:
+            results = folding and not bypassed_store(self.nest, self.schedule)
             ahead = prefetching.next_rows(
-                self.nest, roots, loop, tile, self.schedule.abreast, folding
+                self.nest, roots, loop, tile, self.schedule.abreast, results
             )
         else:
             ahead = prefetching.next_tile(self.nest, roots, loop, tile)

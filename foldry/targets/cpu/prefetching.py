@@ -8,7 +8,7 @@ from foldry.compiler.kernel import Place, is_stage_result
 from foldry.compiler.nest import Nest
 from foldry.runtime.program import Role
 
-_LINE = 64  # bytes in a cache line
+LINE = 64  # bytes in a cache line
 
 
 def next_tile(nest: Nest, roots: Sequence[Node], loop: int, tile: int) -> list[Place]:
@@ -18,19 +18,22 @@ def next_tile(nest: Nest, roots: Sequence[Node], loop: int, tile: int) -> list[P
 
 
 def next_rows(
-    nest: Nest, roots: Sequence[Node], loop: int, tile: int, abreast: int, folding: bool
+    nest: Nest, roots: Sequence[Node], loop: int, tile: int, abreast: int, results: bool
 ) -> list[Place]:
-    """With lanes along a row: in a later stage the row is in the cache, and memory is idle."""
+    """With lanes along a row: in a later stage the row is in the cache, and memory is idle.
+
+    `results` adds the places that the row will be written to.
+    """
     body, kept = _body(roots), nest.of(Role.KEPT)
     if not kept or not any(is_stage_result(node) or node.op == "variable" for node in body):
         return []
     rows = [nest.moved(place, kept[-1], abreast) for place in _loads(nest, body, loop)]
-    written = [store.place for store in nest.stores if store.per_element and folding]
+    written = [store.place for store in nest.stores if store.per_element and results]
     rows += [nest.moved(place, kept[-1], row) for place in written for row in range(abreast)]
     return [
         nest.moved(row, loop, step)
         for row in rows
-        for step in range(0, tile, _LINE // nest.operands[row.operand].dtype.itemsize)
+        for step in range(0, tile, LINE // nest.operands[row.operand].dtype.itemsize)
     ]
 
 
