@@ -174,9 +174,9 @@ def _adopt_tensor(x: Any) -> Any:
 
 
 def _adopt_cupy(x: Any) -> DeviceArray:
-    memory = x.data
-    layout = _device_layout(x.shape, x.strides, x.dtype, memory.ptr % DEVICE_ALIGNMENT)
-    return DeviceArray(memory.ptr, layout, memory.device_id, x)
+    address = x.data.ptr
+    layout = _device_layout(x.shape, x.strides, x.dtype, address % DEVICE_ALIGNMENT)
+    return DeviceArray(address, layout, x.device.id, x)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -14,7 +14,8 @@ class FakeArray:
 
     def __init__(self, address, shape=(4, 8), strides=(32, 4), device=0):
         self.shape, self.strides, self.dtype = shape, strides, np.dtype("float32")
-        self.data = types.SimpleNamespace(ptr=address, device_id=device)
+        self.data = types.SimpleNamespace(ptr=address)
+        self.device = types.SimpleNamespace(id=device)
 
 
 class Echo:
