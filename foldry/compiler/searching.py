@@ -43,7 +43,7 @@ def _as_given(value: Node) -> Node:
 
 
 def position_of(fold: Node) -> Node | None:
-    """The position that an arg-reduction takes for an element's index, unless that is masked."""
+    """The position that an arg-reduction takes for an element's index, masked or not."""
     index = fold.args[-1]
     if index.op == "select" and index.args[2].op == "const":
         index = index.args[1]

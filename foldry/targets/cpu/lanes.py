@@ -74,7 +74,9 @@ class LaneEmitter(Emitter):
         """One state, whose lane `i` is that of all the lanes of `states[i]` together."""
         period = 1
         while len(states) > 1:
-            picks = transposes.interleavings(states[0][0], period)
+            lanes, itemsize = states[0][0].lanes, states[0][0].dtype.itemsize
+            block = min(max(16 // itemsize, 2 * period), lanes)  # cheapest within 16 bytes
+            picks = transposes.interleavings(lanes, block, period)
             merged = []
             for a, b in zip(states[::2], states[1::2], strict=True):
                 pairs = list(zip(a, b, strict=True))

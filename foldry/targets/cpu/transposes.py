@@ -58,12 +58,11 @@ def store_columns(array: Array, first: Value, stride: Int, vectors: Sequence[Val
             array[ramp(first + column, stride, lanes)] = vector
 
 
-def interleavings(like: Value, run: int) -> tuple[list[int], list[int]]:
-    """Two shuffles of a pair of such vectors, which each take `run` lanes from them in turn."""
-    block = min(max(16 // like.dtype.itemsize, 2 * run), like.lanes)
+def interleavings(lanes: int, block: int, run: int = 1) -> tuple[list[int], list[int]]:
+    """Shuffles that take `run` lanes from two vectors in turn: of each block's two halves."""
     low = [
-        n - n % block + n % block // (2 * run) * run + n % run + n // run % 2 * like.lanes
-        for n in range(like.lanes)
+        n - n % block + n % block // (2 * run) * run + n % run + n // run % 2 * lanes
+        for n in range(lanes)
     ]
     return low, [n + block // 2 for n in low]
 
@@ -76,13 +75,12 @@ def _block_starts(count: int, side: int) -> list[int]:
 def _transposed(code: Code, vectors: Sequence[Value]) -> list[Value]:
     """Transposes each square block of the stacked vectors, by rounds of interleaving."""
     side, lanes = len(vectors), vectors[0].lanes
-    half = side // 2
-    low = [n - n % side + n % side // 2 + n % 2 * lanes for n in range(lanes)]
+    half, picks = side // 2, interleavings(lanes, side)
     rows = list(vectors)
     for _ in range(side.bit_length() - 1):
         rows = [
-            code.shuffle([rows[pair], rows[pair + half]], [n + upper for n in low])
+            code.shuffle([rows[pair], rows[pair + half]], pick)
             for pair in range(half)
-            for upper in (0, half)
+            for pick in picks
         ]
     return rows
