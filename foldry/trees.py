@@ -104,6 +104,14 @@ def _factory(item: dict[Any, Any]) -> Callable[[], Any] | None:
     return factory if type(factory) is type and factory.__module__ == "builtins" else None
 
 
+def fixed_values(outline: Outline) -> Iterator[Any]:
+    if isinstance(outline, Fixed):
+        yield outline.value
+    elif isinstance(outline, Branch):
+        for child in outline.children:
+            yield from fixed_values(child)
+
+
 def with_leaves(outline: Outline, leaves: Iterator[Any]) -> Any:
     """The outline with these in the places of its leaves."""
     if isinstance(outline, Branch):

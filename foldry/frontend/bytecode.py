@@ -6,6 +6,13 @@ import itertools
 from collections.abc import Iterator
 from types import CodeType
 
+_ITEM_WRITES = ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
+_WRITING_CALLS = {
+    "append", "appendleft", "extend", "extendleft", "insert", "pop", "popleft", "popitem", "remove",
+    "clear", "rotate", "reverse", "sort", "update", "setdefault", "discard", "add", "fill",
+    "fill_diagonal", "put", "copyto", "at",
+}  # fmt: skip
+
 
 @functools.lru_cache(maxsize=1024)  # disassembly would otherwise be most of the cost of a trace
 def instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
@@ -19,11 +26,42 @@ def names(code: CodeType) -> Iterator[str]:
     return (step.argval for step in instructions(code) if step.opcode in dis.hasname)
 
 
+def rebound(code: CodeType) -> Iterator[str]:
+    """The attributes, globals and closure variables that it assigns to or deletes."""
+    for step in instructions(code):
+        action, _, what = step.opname.partition("_")
+        if action in ("STORE", "DELETE") and what in ("ATTR", "GLOBAL", "DEREF"):
+            yield step.argval
+
+
+def may_write(code: CodeType) -> bool:
+    """Whether it looks able to change the contents of a container or an array."""
+    takes_out = any(type(keywords) is tuple and "out" in keywords for keywords in code.co_consts)
+    return (
+        takes_out
+        or not _WRITING_CALLS.isdisjoint(names(code))
+        or any(step.opname in _ITEM_WRITES or _is_in_place(step) for step in instructions(code))
+    )
+
+
+def _is_in_place(step: dis.Instruction) -> bool:
+    return step.opname == "BINARY_OP" and step.argrepr.endswith("=")
+
+
 def attributes_read(code: CodeType, name: str) -> Iterator[str | None]:
     """Of that global, with None for a use such as `xp is np`, which a stand-in would change."""
     for step, following in itertools.pairwise(instructions(code)):
         if step.opname == "LOAD_GLOBAL" and step.argval == name:
             yield following.argval if following.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
+
+
+def attributes_held(code: CodeType, name: str) -> Iterator[str]:
+    """Those of that global which may be used as values, and not just called on the spot."""
+    for step, following in itertools.pairwise(instructions(code)):
+        if step.opname == "LOAD_GLOBAL" and step.argval == name:
+            is_method = following.opname == "LOAD_METHOD" or "NULL|self" in following.argrepr
+            if not is_method and not (step.arg or 0) & 1:
+                yield following.argval
 
 
 def is_called(code: CodeType, name: str) -> Iterator[bool]:

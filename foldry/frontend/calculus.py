@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from foldry.dtypes import FLOAT64
 from foldry.errors import unsupported
 from foldry.frontend.conveniences import where
-from foldry.frontend.indexing import getitem, positions, size_tracer
+from foldry.frontend.indexing import along, positions, size_tracer
 from foldry.frontend.operands import as_inexact, common_type, lift, promote, supported
 from foldry.frontend.tracer import Tracer, implements
 from foldry.frontend.views import at_least, expand_dims, required, squeeze
@@ -45,7 +45,7 @@ def _cov(
     count = size_tracer(x.dims[1])
     freedom = (count - (int(not bias) if ddof is None else int(ddof))).clip(0)
     result = promote((expand_dims(centred, 1) * centred.conj()).sum(-1) / freedom, dtype)
-    # With one variable, NumPy drops both axes. A named size might be 1, which squeeze refuses.
+    # With one variable, NumPy drops both axes. So a named number of them is refused here.
     return squeeze(result)
 
 
@@ -60,10 +60,6 @@ def _corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) 
     return (c / spread[:, None] / spread).clip(-1, 1)
 
 
-def _along(x: Tracer, axis: int, start: int | None, stop: int | None) -> Tracer:
-    return getitem(x, (*[slice(None)] * normalize_axis_index(axis, x.ndim), slice(start, stop)))
-
-
 @implements(np.trapezoid)
 def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Tracer:
     values = lift(y)
@@ -73,7 +69,7 @@ def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Tracer:
             axis = normalize_axis_index(axis, values.ndim)
             points = expand_dims(points, [i for i in range(values.ndim) if i != axis])
         dx = np.diff(points, axis=axis)
-    sums = _along(values, axis, 1, None) + _along(values, axis, None, -1)
+    sums = along(values, axis, slice(1, None)) + along(values, axis, slice(-1))
     return lift(sums * dx / 2.0).sum(axis)
 
 
@@ -91,7 +87,7 @@ def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> A
         size, position = x.dims[number], positions(x.dims, number)
         widths = [(int(i == number),) * 2 for i in range(x.ndim)]
         padded = lift(np.pad(required(x, size - 2, _TOO_SHORT), widths, "edge"))
-        rise = _along(padded, number, 2, None) - _along(padded, number, None, -2)
+        rise = along(padded, number, slice(2, None)) - along(padded, number, slice(-2))
         is_inner = (position > 0) & (position < size_tracer(size - 1))
         slopes.append(promote(where(is_inner, rise / 2, rise) / step, x.dtype))
     return slopes[0] if len(slopes) == 1 else tuple(slopes)

@@ -9,11 +9,12 @@ import numpy as np
 
 from foldry import dtypes
 from foldry.compiler import graph, ir
-from foldry.dtypes import BOOL
+from foldry.dtypes import BOOL, DType
 from foldry.errors import unsupported
 from foldry.frontend.aliasing import alias, as_array, assign, deliver
 from foldry.frontend.operands import (
     UNSET,
+    Operand,
     cast,
     check_casting,
     common_type,
@@ -25,9 +26,20 @@ from foldry.frontend.operands import (
     promote,
     supported,
 )
+from foldry.frontend.scalars import as_shape
 from foldry.frontend.tracer import Tracer, implements
 from foldry.frontend.ufuncs import elementwise
-from foldry.frontend.views import broadcast_to
+from foldry.frontend.views import broadcast_to, required
+from foldry.runtime.program import Failure
+
+NEGATIVE_SIZE = Failure("ValueError", "negative dimensions are not allowed")
+
+
+def wrapped(x: Operand, dtype: DType) -> Operand:
+    """A Python int as `numpy.where` takes it: unlike a ufunc, it lets one wrap round."""
+    if type(x) is int and dtype.kind in "iu":
+        return int(np.where(True, x, dtype.type(0)))
+    return x
 
 
 @implements(np.where)
@@ -38,7 +50,7 @@ def where(condition: Any, *choices: Any) -> Tracer:
         raise ValueError("either both or neither of x and y should be given")
     (keep,), (a, b) = convert(operand(condition), BOOL), map(operand, choices)
     dtype, shape = common_type(a, b), ir.broadcast_shapes(keep.shape, dims_of(a), dims_of(b))
-    pairs = zip(convert(a, dtype), convert(b, dtype), strict=True)
+    pairs = zip(*(convert(wrapped(x, dtype), dtype) for x in (a, b)), strict=True)
     parts = tuple(graph.broadcast_to(ir.select(keep, *pair), shape) for pair in pairs)
     return as_array(Tracer(dtype, parts))
 
@@ -165,6 +177,16 @@ def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Tracer | bool:
     return ((x == y) | (x != x) & (y != y) if equal_nan else x == y).all()
 
 
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Tracer:
+    dtype = lift(fill_value).dtype if dtype is None else supported(dtype)
+    is_cast = type(fill_value) is float and not is_inexact(dtype)  # where an int would have to fit
+    value = lift(fill_value) if is_cast else operand(fill_value)
+    filling, dims = cast(value, dtype), as_shape(shape)
+    for size in dims:
+        filling = required(filling, size, NEGATIVE_SIZE)
+    return as_array(broadcast_to(filling, dims).copy())
+
+
 @implements(np.full_like)
 def _full_like(
     a: Any,
@@ -177,8 +199,7 @@ def _full_like(
     device: Any = None,
 ) -> Tracer:
     x = lift(a)
-    value = cast(operand(fill_value), x.dtype if dtype is None else supported(dtype))
-    return as_array(broadcast_to(value, x.dims if shape is None else shape).copy())
+    return full(x.dims if shape is None else shape, fill_value, x.dtype if dtype is None else dtype)
 
 
 def _filled_with(value: int) -> Callable[..., Tracer]:

@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 
 from foldry.errors import is_library_file
-from foldry.frontend.bytecode import instructions
-from foldry.frontend.lifting import Holders, undoing_leaks, with_lifted_names
+from foldry.frontend.bytecode import instructions, may_write, rebound
+from foldry.frontend.lifting import Holders, with_lifted_names
+from foldry.frontend.undoing import Attribute, Elements, Items, Key, Place, undoing_leaks
 from foldry.runtime.arrays import is_array
 
 _WATCHED_BYTES = 256 * 1024  # arrays up to this size are copied, to notice when they change
@@ -26,10 +27,16 @@ _IMMUTABLE = (type(None), int, float, complex, str, bytes, range, np.generic, np
 _VOLATILE_MODULES = ("numpy.random.", "random.", "secrets.", "time.", "datetime.", "uuid.")
 _OPAQUE = (Iterator, random.Random, MutableMapping, MutableSequence, types.MappingProxyType)
 _BUFFERS = (memoryview, mmap.mmap, ctypes.Array)
-_ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
+_ARRAY_PROTOCOLS = (
+    "__array__",
+    "__array_interface__",
+    "__array_struct__",
+    "__cuda_array_interface__",
+)
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 # Code that uses these can read attributes without naming them.
 _REFLECTION = {"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
+_REBINDING = {"setattr", "delattr"}
 _COUNT = "the number of attributes"
 # Methods that do not run when an instance is computed with.
 _IDLE_METHODS = {"__init__", "__post_init__", "__new__", "__repr__", "__str__", "__eq__"}
@@ -41,25 +48,21 @@ class Guards:
 
     `holds()` tells whether a graph traced now would still be right, and is compiled to a single
     expression since it runs on every call. `trivial` is true if there is nothing to check, and
-    `volatile` if `holds()` never can be.
+    `volatile` if `holds()` never can be. `writable` has what `fn` both reads and may change.
 
     An array too large to watch makes it volatile, since NumPy may have computed with it unseen.
     With `lifts`, those that only `fn` itself names are left unwatched, and so are those that it
     reaches only through its arguments' attributes. What is traced must then be `lifting(fn)`.
     """
 
-    __slots__ = ("_holders", "_lifted", "_reachable", "holds", "trivial", "volatile")
+    __slots__ = ("_holders", "_lifted", "_reachable", "holds", "trivial", "volatile", "writable")
 
     def __init__(self, fn: Callable[..., Any], *others: Any, lifts: bool = False) -> None:
         survey = _Survey(fn, others, lifts)
         self._holders = None
-        if lifts and survey.is_volatile:
-            lenient = _Survey(fn, others, lifts, holds_arrays=True)
-            holders = Holders(lenient.held, lenient.seen)
-            if lenient.held and not lenient.is_volatile:
-                (copy, copies), _ = holders.replaced((fn, others), lambda array: None)
-                if not _Survey(copy, copies, lifts).is_volatile:  # no other way leads to them
-                    survey, self._holders = lenient, holders
+        if lifts and survey.is_volatile and (found := _survey_through_holders(fn, others)):
+            survey, self._holders = found
+        self.writable = survey.writable()
         self._lifted = {} if survey.is_volatile else survey.lifted
         self._reachable = list(survey.seen.values()) if self._lifted or self._holders else []
         conditions = ["False"] if survey.is_volatile else survey.conditions
@@ -73,12 +76,34 @@ class Guards:
         self.holds: Callable[[], bool] = scope["holds"]
         self.trivial, self.volatile = not conditions, survey.is_volatile
 
+    def expire_if_broken(self) -> None:
+        """Call after a trace. One that changed what it read must run again, even on equal state."""
+        if not self.holds():
+            self.holds = lambda: False
+
     def lifting(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn` with tracers for the unwatched arrays; itself, if there are none."""
         if not self._lifted and not self._holders:
             return fn
         fn = with_lifted_names(fn, self._lifted) if self._lifted else fn
         return undoing_leaks(self._holders.lifting(fn) if self._holders else fn, self._reachable)
+
+
+def writable_by(fn: Callable[..., Any], *others: Any) -> list[Place]:
+    """`Guards.writable`, for a trace that is not to be guarded."""
+    return _Survey(fn, others, lifts=False).writable()
+
+
+def _survey_through_holders(
+    fn: Callable[..., Any], others: tuple[Any, ...]
+) -> "tuple[_Survey, Holders] | None":
+    """A survey that leaves large arrays unwatched, if copying their holders hides them all."""
+    survey = _Survey(fn, others, lifts=True, holds_arrays=True)
+    if survey.is_volatile or not survey.held:
+        return None
+    holders = Holders(survey.held, survey.seen)
+    (copy, copies), _ = holders.replaced((fn, others), lambda array: None)
+    return None if _Survey(copy, copies, lifts=True).is_volatile else (survey, holders)
 
 
 class _Survey:
@@ -95,25 +120,37 @@ class _Survey:
         lifts: bool,
         holds_arrays: bool = False,
     ) -> None:
+        self.conditions: list[str] = []
+        self.scope: dict[str, Any] = {}  # the values that the conditions name
+        self.is_volatile = False
+        self.seen: dict[int, Any] = {}  # by id
+        # Large arrays that are left unwatched: those that `fn` names, and the ids of any others.
+        self.lifted: dict[str, Any] = {}
         self.held: set[int] = set()
         self._holds_arrays = holds_arrays
-        self.lifted: dict[str, Any] = {}
-        self.conditions: list[str] = []
-        self.scope: dict[str, Any] = {}
-        self.is_volatile = False
-        self._names: set[str] = set()
-        self.seen: dict[int, Any] = {}
+        # What the conditions are about, and what the code can do to those places.
+        self._bindings: list[tuple[str, Place]] = []
+        self._contents: list[Place] = []
+        self._rebound: set[str] = set()
+        self._may_write = False
+        self._names: set[str] = set()  # of the attributes that the code reads
         self._owners: list[tuple[Any, set[str]]] = []  # each with the attributes already followed
         self._pending = [fn, *others]
         # A function from an installed package has that package's globals to be watched.
         self._home = _package(getattr(inspect.unwrap(fn), "__module__", None))
         if lifts and isinstance(fn, types.FunctionType) and self._is_users(fn):
             self._lift_arrays(fn)
-        while self._pending and not self.is_volatile:
+        while self._pending and len(self.seen) <= _MAX_OBJECTS:
             self._visit(self._pending.pop())
             if not self._pending:
                 for owner, followed in self._owners:
                     self._follow_attributes(owner, followed)
+        self.is_volatile |= len(self.seen) > _MAX_OBJECTS
+
+    def writable(self) -> list[Place]:
+        rebinds_any = not self._rebound.isdisjoint(_REBINDING)
+        bindings = [place for name, place in self._bindings if rebinds_any or name in self._rebound]
+        return bindings + self._contents if self._may_write else bindings
 
     def _lift_arrays(self, fn: types.FunctionType) -> None:
         """Follow the function's own bindings, but not on to the large arrays that they hold."""
@@ -137,7 +174,8 @@ class _Survey:
         self._expect(template + " is {}", holder, value)
         self._pending.append(value)
 
-    def _bind_key(self, namespace: Any, name: str) -> None:
+    def _bind_key(self, namespace: Any, name: str, place: Place | None = None) -> None:
+        self._bindings.append((name, place or Key(namespace, name)))
         if name in namespace:
             self._bind(f"{{}}[{name!r}]", namespace, namespace[name])
         else:
@@ -161,10 +199,11 @@ class _Survey:
         if self._holds_arrays and _is_large(x):
             self.held.add(id(x))
             self._expect_layout(x)
-        elif len(self.seen) > _MAX_OBJECTS or _is_volatile(x):
+        elif _is_volatile(x):
             self.is_volatile = True
         elif isinstance(x, np.ndarray):
             self._expect("{0}.shape == {1} and {0}.tobytes() == {2}", x, x.shape, x.tobytes())
+            self._contents.append(Elements(x))
         elif isinstance(x, types.FunctionType):
             self._visit_function(x)
         elif isinstance(x, types.MethodType):
@@ -188,6 +227,7 @@ class _Survey:
         if not self._is_users(fn):
             self._pending.append(getattr(fn, "__wrapped__", None))
             return
+        self._may_write |= may_write(fn.__code__)
         global_names = set()
         for instruction in instructions(fn.__code__):
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
@@ -198,19 +238,21 @@ class _Survey:
             elif instruction.opname in _ATTRIBUTE_READS:
                 self._names.add(instruction.argval)
         self._names |= global_names & _REFLECTION
+        self._rebound.update(rebound(fn.__code__), global_names & _REBINDING)
         for name in sorted(global_names):
             self._bind_key(fn.__globals__, name)
-        for cell in fn.__closure__ or ():
-            self._bind_unless_unbound("{}.cell_contents", cell, "cell_contents")
+        for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+            self._bind_attribute(cell, "cell_contents", known_as=name)
         for defaults in ("__defaults__", "__kwdefaults__"):
             if getattr(fn, defaults):
-                self._bind(f"{{}}.{defaults}", fn, getattr(fn, defaults))
+                self._bind_attribute(fn, defaults)
         self._owners.append((fn, set()))
 
     def _visit_items(self, x: Any) -> None:
         if isinstance(x, tuple | frozenset):
             self._pending += x
         elif isinstance(x, list | set | deque | dict):
+            self._contents.append(Items(x))
             for items in (x, x.values()) if isinstance(x, dict) else (x,):
                 self._expect("{}({}, {})", _same_items, items, tuple(items))
                 self._pending += items
@@ -224,28 +266,29 @@ class _Survey:
             return
         is_class = isinstance(owner, type)
         lineage = owner.__mro__ if is_class else type(owner).__mro__
-        classes = [vars(cls) for cls in lineage if self._is_users(cls)]
+        classes = list(filter(self._is_users, lineage))
         own = {} if is_class else getattr(owner, "__dict__", {})
-        present = set(own).union(*classes)
+        present = set(own).union(*map(vars, classes))
         if not self._names & _REFLECTION and not any("__getattr__" in vars(c) for c in lineage):
             present &= self._names | self._implicit_methods(lineage, is_class)
         elif _COUNT not in followed:  # it may have looked for an attribute that is not there yet
             followed.add(_COUNT)
-            for namespace in (own, *classes):
+            for namespace in (own, *map(vars, classes)):
                 self._expect("len({}) == {}", namespace, len(namespace))
         for name in sorted(filter(str.isidentifier, present - followed)):
             followed.add(name)
             if not is_class and hasattr(owner, "__dict__"):
                 self._bind_key(own, name)
-            for namespace in classes:
-                if isinstance(namespace.get(name), types.MemberDescriptorType) and not is_class:
-                    self._bind_unless_unbound(f"{{}}.{name}", owner, name)
-                elif name in namespace:
-                    self._bind_key(namespace, name)
+            for cls in classes:
+                if isinstance(vars(cls).get(name), types.MemberDescriptorType) and not is_class:
+                    self._bind_attribute(owner, name)
+                elif name in vars(cls):
+                    self._bind_key(vars(cls), name, Attribute(cls, name))
 
-    def _bind_unless_unbound(self, template: str, holder: Any, name: str) -> None:
+    def _bind_attribute(self, holder: Any, name: str, known_as: str = "") -> None:
+        self._bindings.append((known_as or name, Attribute(holder, name)))
         try:
-            self._bind(template, holder, getattr(holder, name))
+            self._bind(f"{{}}.{name}", holder, getattr(holder, name))
         except (ValueError, AttributeError):  # an empty cell or slot may be filled at any time
             self.is_volatile = True
 

@@ -14,18 +14,19 @@ from foldry.compiler.graph import Source
 from foldry.compiler.ir import Node
 from foldry.dtypes import BOOL, INT64
 from foldry.errors import unsupported
-from foldry.frontend.aliasing import deliver
+from foldry.frontend.aliasing import alias, deliver
 from foldry.frontend.operands import cast, lift, ragged
-from foldry.frontend.scalars import Number, as_size
+from foldry.frontend.scalars import Number, as_shape, as_size, depends_on_data
 from foldry.frontend.selection import Selection, is_mask, leading_mask
 from foldry.frontend.tracer import Origin, Tracer, implements
 from foldry.frontend.ufuncs import elementwise, fail_if_any
-from foldry.frontend.views import ravel, rearranged, required, with_axes
+from foldry.frontend.views import ravel, read_only, rearranged, required, with_axes
 from foldry.runtime.program import Failure
 from foldry.sizes import Shape, Size
 
 _EVERYTHING = slice(None)
 _NEGATIVE_SIZE = Failure("IndexError", "an index computed from a named size is negative")
+_OUTSIDE_SHAPE = Failure("ValueError", "an index is out of bounds for an array of that shape")
 
 
 @implements(operator.getitem)
@@ -70,9 +71,13 @@ def getitem(a: Any, key: Any) -> Tracer:
             x, start = checked_index(x, axis, item)
             sources.append(Source(None, start))
     sliced = rearranged(x, lambda part: graph.view(part, tuple(shape), sources))
+    is_element = not any(item is Ellipsis for item in given) and len(shape) == len(arrays)
     if arrays:
-        return _pick(sliced, arrays, first_pick if first_pick and _picks_adjoin(given) else 0)
-    if not shape and not any(item is Ellipsis for item in given):
+        picked = _pick(sliced, arrays, first_pick if first_pick and _picks_adjoin(given) else 0)
+        # By scalars alone NumPy gives a view, whose writes a gather cannot pass on.
+        is_view = not is_element and all(index.is_scalar for index in arrays.values())
+        return read_only(alias(base, picked)) if is_view else picked
+    if is_element:
         return sliced.copy()
     if sliced.memory:
         read = functools.partial(getitem, base, tuple(given))
@@ -100,7 +105,7 @@ def _parse_item(item: Any) -> Sequence[Any]:
     if isinstance(item, bool | np.bool_):
         raise unsupported("indexing with a single bool")
     if isinstance(item, int | np.integer | sizes.Symbolic):
-        return [as_size(item)]
+        return [lift(item).copy() if depends_on_data(item) else as_size(item)]
     if isinstance(item, list | tuple) and not item:
         item = np.empty(0, INT64)
     if not isinstance(item, float | str | Number):
@@ -234,14 +239,20 @@ def can_assign(shape: Shape, given: list[Any]) -> bool:
     )
 
 
-def _along(a: Any, axis: int | None) -> tuple[Tracer, int]:
+def along(x: Tracer, axis: int, item: Any) -> Tracer:
+    """`x` with that subscript on one axis."""
+    return getitem(x, (*[_EVERYTHING] * normalize_axis_index(axis, x.ndim), item))
+
+
+def with_axis(a: Any, axis: int | None) -> tuple[Tracer, int]:
+    """For functions in which no axis means the one of the flattened array."""
     x = ravel(a) if axis is None else lift(a)
     return x, normalize_axis_index(0 if axis is None else axis, x.ndim)
 
 
 @implements(np.take)
 def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Tracer:
-    x, axis = _along(a, axis)
+    x, axis = with_axis(a, axis)
     index = lift(indices)
     if index.dtype.kind not in "biu":
         raise TypeError(f"Cannot cast array data from {index.dtype!r} to {INT64!r}")
@@ -255,9 +266,26 @@ def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "
     return deliver(_pick(x, {axis: index}, axis), out)
 
 
+@implements(np.unravel_index)
+def _unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Tracer, ...]:
+    index, dims = lift(indices), as_shape(shape)
+    if index.dtype.kind not in "biu":
+        raise TypeError("only int indices permitted")
+    if order not in ("C", "F"):
+        raise ValueError("only 'C' or 'F' order is permitted")
+    rest = cast(index, INT64)
+    outside = (rest < 0) | (rest >= size_tracer(sizes.product(dims)))
+    rest = Tracer(INT64, (fail_if_any(rest.parts[0], outside.parts[0], _OUTSIDE_SHAPE),))
+    places = []
+    for size in dims[::-1] if order == "C" else dims:
+        places.append(rest % size_tracer(size))
+        rest = rest // size_tracer(size)
+    return tuple(places[::-1] if order == "C" else places)
+
+
 @implements(np.take_along_axis)
 def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tracer:
-    x, axis = _along(arr, axis)
+    x, axis = with_axis(arr, axis)
     index = lift(indices)
     if index.dtype.kind not in "iu":
         raise IndexError("`indices` must be an integer array")

@@ -12,10 +12,11 @@ import numpy as np
 from foldry import pipeline, trees
 from foldry.compiler.graph import Graph
 from foldry.errors import unsupported
-from foldry.frontend.guards import Guards
+from foldry.frontend.guards import Guards, writable_by
 from foldry.frontend.recording import ACTIVE, ChangedArrayError, is_tracing
 from foldry.frontend.redirecting import redirected
-from foldry.frontend.trace import trace, trace_hiding_sizes
+from foldry.frontend.trace import trace, trace_from, trace_hiding_sizes
+from foldry.frontend.undoing import Start
 from foldry.runtime import arrays
 from foldry.runtime.dispatch import Dispatcher, Memo, Prepared, sort_leaves
 from foldry.runtime.geometry import SHORT
@@ -23,7 +24,7 @@ from foldry.runtime.module import Module
 from foldry.spec import Spec
 from foldry.targets.names import resolve
 from foldry.targets.target import Target
-from foldry.trees import Branch, Fixed, Outline
+from foldry.trees import Fixed, Outline
 
 # Numbers are arguments of the kernels up to this many. More, as in a list of data, are constants.
 MOST_NUMBERS = 512
@@ -72,7 +73,7 @@ class Jit(Dispatcher):
         traced = _traced(trace(self._fn, *args, **kwargs), outline, leaves, Guards(self._fn))
         inputs = (*map(leaves.__getitem__, traced.inputs), *traced.graph.captured)
         adopted = list(map(arrays.adopt, inputs))
-        module = pipeline.lazy_module(traced.graph, self._target_for(adopted))
+        module = pipeline.lazy_module(traced.graph, self._target_for(adopted, traced.graph))
         module.plan(adopted)
         return module.explain()
 
@@ -102,16 +103,17 @@ class Jit(Dispatcher):
             args, kwargs = trees.unflatten(arguments, iter(tracers))
             return redirected(self._fn)(*args, **kwargs)
 
-        graph = trace(fn, *given)
+        with Start(writable_by(self._fn, *trees.fixed_values(arguments))) as start:
+            graph = trace_from(start, fn, tuple(given), {})
         adopted = list(map(arrays.adopt, given))
-        module = _module(graph, self._target_for([*adopted, *map(arrays.adopt, graph.captured)]))
+        module = shared_module(graph, self._target_for(adopted, graph))
         return module.bind(given, graph.captured)(*adopted)
 
     def _prepare(self, outline: Outline, leaves: list[Any], adopted: list[Any]) -> Prepared:
         graph, inputs, fixed, guards, modules = self._trace(outline, leaves, adopted)
-        target = self._target_for([*adopted, *map(arrays.adopt, graph.captured)])
+        target = self._target_for(adopted, graph)
         if target not in modules:
-            modules[target] = _module(graph, target)
+            modules[target] = shared_module(graph, target)
         call = modules[target].bind([leaves[number] for number in inputs], graph.captured)
         return Prepared(call, inputs, fixed, None if guards.trivial else guards.holds)
 
@@ -121,37 +123,44 @@ class Jit(Dispatcher):
         key = (outline, *kinds)
         known = self._for_any_size.get(key, leaves)
         guards = known.guards if isinstance(known, _Traced) else known
-        if guards is None or not guards.holds():
-            if guards is None or not guards.volatile:
-                guards = Guards(self._fn, *_fixed_values(outline), lifts=True)
-            if not isinstance(known, Guards):
-                known = None
-        fn = guards.lifting(self._fn)
-        if known is None:
-            specs = (
-                x if arrays.is_number(x) else Spec(*kind)
-                for x, kind in zip(leaves, kinds, strict=True)
-            )
-            if graph := trace_hiding_sizes(fn, *trees.unflatten(outline, specs)):
-                known = _traced(graph, outline, leaves, guards)
-                self._for_any_size.put(key, known, leaves, known.fixed)
-        if isinstance(known, _Traced):
+        if isinstance(known, _Traced) and known.guards.holds():
             return known
+        if guards is None or not (guards.volatile or guards.holds()):
+            guards = Guards(self._fn, *trees.fixed_values(outline), lifts=True)
+        with Start(guards.writable) as start:
+            graph = None
+            if not isinstance(known, Guards):
+                specs = (
+                    x if arrays.is_number(x) else Spec(*kind)
+                    for x, kind in zip(leaves, kinds, strict=True)
+                )
+                args, kwargs = trees.unflatten(outline, specs)
+                graph = trace_hiding_sizes(start, guards.lifting(self._fn), args, kwargs)
+            serves_any_size = graph is not None
+            if graph is None:
+                graph, guards = self._trace_sizes(start, guards, outline, leaves)
+        guards.expire_if_broken()
+        traced = _traced(graph, outline, leaves, guards)
+        self._for_any_size.put(key, traced if serves_any_size else guards, leaves, traced.fixed)
+        return traced
+
+    def _trace_sizes(
+        self, start: Start, guards: Guards, outline: Outline, leaves: list[Any]
+    ) -> tuple[Graph, Guards]:
+        """The graph for just these sizes, and the guards that it needs."""
         args, kwargs = trees.unflatten(outline, iter(leaves))
-        graph = None
-        if fn is not self._fn:
+        if (lifted := guards.lifting(self._fn)) is not self._fn:
             try:
-                graph = trace(fn, *args, **kwargs)
+                return trace_from(start, lifted, args, kwargs), guards
             except ChangedArrayError:
                 raise
             except Exception:  # it does with the large arrays what only NumPy can
-                guards = Guards(self._fn, *_fixed_values(outline))
-        traced = _traced(graph or trace(self._fn, *args, **kwargs), outline, leaves, guards)
-        self._for_any_size.put(key, guards, leaves, traced.fixed)
-        return traced
+                guards = Guards(self._fn, *trees.fixed_values(outline))
+        return trace_from(start, self._fn, args, kwargs), guards
 
-    def _target_for(self, adopted: list[Any]) -> Target:
-        on_gpu = any(type(x) is arrays.DeviceArray for x in adopted)
+    def _target_for(self, adopted: list[Any], graph: Graph) -> Target:
+        inputs = (*adopted, *map(arrays.adopt, graph.captured))
+        on_gpu = any(type(x) is arrays.DeviceArray for x in inputs)
         return resolve(self._target or ("cuda" if on_gpu else "cpu"))
 
 
@@ -164,13 +173,13 @@ def jit(fn: Callable[..., Any] | None = None, /, *, target: str | None = None) -
     return functools.partial(Jit, target=target) if fn is None else Jit(fn, target)
 
 
-def _module(graph: Graph, target: Target) -> Module:
-    return _shared_module(dataclasses.replace(graph, captured=()), target)
+def shared_module(graph: Graph, target: Target) -> Module:
+    """Tracing again mostly gives a graph that has been seen, which need not be fused again."""
+    return _module(dataclasses.replace(graph, captured=()), target)
 
 
 @functools.lru_cache(maxsize=256)
-def _shared_module(graph: Graph, target: Target) -> Module:
-    """Tracing again mostly gives a graph that has been seen, which need not be fused again."""
+def _module(graph: Graph, target: Target) -> Module:
     return pipeline.lazy_module(graph, target)
 
 
@@ -198,11 +207,3 @@ def _with_hidden_sizes(adopted: list[Any]) -> Iterator[Any]:
             shape, _, dtype, _ = arrays.layout_of(x)
             hidden = [n if n <= SHORT else names.setdefault(n, f"n{len(names)}") for n in shape]
             yield tuple(hidden), dtype
-
-
-def _fixed_values(outline: Outline) -> Iterator[Any]:
-    if isinstance(outline, Fixed):
-        yield outline.value
-    elif isinstance(outline, Branch):
-        for child in outline.children:
-            yield from _fixed_values(child)

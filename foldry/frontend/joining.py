@@ -13,13 +13,13 @@ from foldry.compiler.reducers import pairwise
 from foldry.dtypes import BOOL, INT64
 from foldry.frontend.aliasing import deliver
 from foldry.frontend.folding import cast_first
-from foldry.frontend.indexing import clamp, counter
+from foldry.frontend.indexing import along, clamp, counter
 from foldry.frontend.operands import UNSET, check_casting, common_type, lift, supported
 from foldry.frontend.tracer import Parts, Tracer, implements
 from foldry.frontend.ufuncs import elementwise
-from foldry.frontend.views import at_least, broadcast_to, expand_dims, ravel, required
+from foldry.frontend.views import at_least, broadcast_to, expand_dims, ravel, required, resized
 from foldry.runtime.program import Failure
-from foldry.sizes import Shape, Size
+from foldry.sizes import Size
 
 _EMPTY_PIECE = Failure("ValueError", "an array of a named size must not be empty to be joined")
 
@@ -37,7 +37,7 @@ def _concatenate(
     if not all(x.dims for x in given):
         raise ValueError("zero-dimensional arrays cannot be concatenated")
     axis = normalize_axis_index(0 if axis is None else axis, given[0].ndim)
-    if len({(x.ndim, *_resized(x.dims, axis, 0)) for x in given}) > 1:
+    if len({(x.ndim, *resized(x.dims, axis, 0)) for x in given}) > 1:
         raise ValueError(
             "all the input array dimensions except for the concatenation axis must match exactly"
         )
@@ -48,12 +48,8 @@ def _concatenate(
     return deliver(_join(filled, axis) if filled else cast_first(given[0], dtype), out)
 
 
-def _resized(shape: Shape, axis: int, size: Size) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
-
-
 def _join(arrays: Sequence[Tracer], axis: int) -> Tracer:
-    shape = _resized(arrays[0].dims, axis, sum(x.dims[axis] for x in arrays))
+    shape = resized(arrays[0].dims, axis, sum(x.dims[axis] for x in arrays))
     indices = [counter(shape, other) for other in range(len(shape))]
     position = indices[axis]
     pieces = []
@@ -118,10 +114,9 @@ def _diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = UNSET, append: Any 
     axis = normalize_axis_index(axis, x.ndim)
     pieces = [lift(piece) for piece in (prepend, x, append) if piece is not UNSET]
     if len(pieces) > 1:
-        edge = _resized(x.dims, axis, 1)
+        edge = resized(x.dims, axis, 1)
         x = _concatenate([p if p.dims else broadcast_to(p, edge) for p in pieces], axis)
-    before = (slice(None),) * axis
     for _ in range(order):
-        later, earlier = x[(*before, slice(1, None))], x[(*before, slice(-1))]
+        later, earlier = along(x, axis, slice(1, None)), along(x, axis, slice(-1))
         x = elementwise(np.not_equal if x.dtype == BOOL else np.subtract, later, earlier)
     return x

@@ -6,15 +6,13 @@ NumPy cannot then compute with those arrays unseen, so their contents need not b
 import functools
 import operator
 import types
-from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from foldry import trees
 from foldry.errors import unsupported
 from foldry.frontend.operands import lift_out_of_reach
 from foldry.frontend.redirecting import redirected
-from foldry.frontend.tracer import Tracer
+from foldry.frontend.undoing import Items
 
 
 def with_lifted_names(fn: Any, named: dict[str, Any]) -> Callable[..., Any]:
@@ -40,10 +38,10 @@ class Holders(NamedTuple):
     arrays: Collection[int]  # by id, like `reachable`; the guards keep both alive
     reachable: Collection[int]
 
-    def replaced(self, root: Any, stand_in: Callable[[Any], Any]) -> tuple[Any, list[Any]]:
+    def replaced(self, root: Any, stand_in: Callable[[Any], Any]) -> tuple[Any, list[Items]]:
         """`root` with stand-ins for the arrays, and the contents of each holder that was copied."""
         done: dict[int, Any] = {}
-        copies: list[Any] = []
+        copies: list[Items] = []
 
         def visit(x: Any) -> Any:
             if id(x) not in done:
@@ -60,7 +58,7 @@ class Holders(NamedTuple):
             if kind not in (tuple, list, dict) and not (is_object and id(x) in self.reachable):
                 return x
             contents = vars(x) if is_object else x
-            before = _values(contents)
+            before = list(contents.values() if isinstance(contents, dict) else contents)
             after = list(map(visit, before))
             if all(map(operator.is_, before, after)):
                 return x
@@ -69,9 +67,9 @@ class Holders(NamedTuple):
             if is_object:
                 holder = kind.__new__(kind)
                 vars(holder).update(new)
-                copies.append(vars(holder))
+                copies.append(Items(vars(holder)))
                 return holder
-            copies.append(new)
+            copies.append(Items(new))
             return new
 
         return visit(root), copies
@@ -93,60 +91,10 @@ class Holders(NamedTuple):
         @functools.wraps(fn, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
             (copy, args, kwargs), copies = self.replaced((fn, args, kwargs), lift_out_of_reach)
-            before = list(map(_values, copies))
+            before = list(map(Items.read, copies))
             result = redirected(copy)(*args, **kwargs)
-            if not all(map(_holds_just, copies, before)):
+            if not all(map(Items.has, copies, before)):
                 raise unsupported("changing a copy")  # so the originals are traced instead
             return result
 
         return call
-
-
-def undoing_leaks(fn: Callable[..., Any], reachable: Collection[Any]) -> Callable[..., Any]:
-    """`fn`, refused if it leaves a tracer where it would have left an array, as in a cache."""
-
-    @functools.wraps(fn, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
-        saved = [(store, store.copy()) for store in _stores(reachable)]
-        try:
-            return fn(*args, **kwargs)
-        finally:
-            if any(_has_leak(store, before) for store, before in saved):
-                for store, before in saved:  # all, since a flag elsewhere may vouch for the cache
-                    if not _holds_just(store, _values(before)):
-                        _restore(store, before)
-                raise unsupported("keeping a traced array")  # so the originals are traced instead
-
-    return call
-
-
-def _stores(objects: Collection[Any]) -> Iterator[Any]:
-    for x in objects:
-        globals_ = x.__globals__ if isinstance(x, types.FunctionType) else None
-        stores = (x, getattr(x, "__dict__", None), globals_)
-        yield from (store for store in stores if isinstance(store, list | deque | dict))
-
-
-def _has_leak(store: Any, before: Any) -> bool:
-    old = set(map(id, _values(before)))
-    new = [x for x in _values(store) if id(x) not in old]
-    return bool(trees.flatten(new, lambda x: isinstance(x, Tracer))[0])
-
-
-def _restore(store: Any, before: Any) -> None:
-    if isinstance(store, dict):  # never cleared, since it may be a module's
-        for key in store.keys() - before.keys():
-            del store[key]
-        for key, value in before.items():
-            store[key] = value
-    else:
-        store.clear()
-        store.extend(before)
-
-
-def _holds_just(contents: Any, values: list[Any]) -> bool:
-    return list(map(id, _values(contents))) == list(map(id, values))
-
-
-def _values(contents: Any) -> list[Any]:
-    return list(contents.values() if isinstance(contents, dict) else contents)

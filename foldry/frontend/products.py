@@ -87,17 +87,13 @@ def vecdot(
     axis = -1 if axis is UNSET else axis
     x, y = (_axis_last(z, axis) for z in _factors(np.vecdot, x1, x2, dtype, casting))
     _check_match("vecdot", x.dims[-1], y.dims[-1])
-    result = reductions.sum(_conjugate(x) * y, -1, x.dtype)
+    result = reductions.sum(x.conj() * y, -1, x.dtype)
     return deliver(expand_dims(result, axis) if keepdims else result, out)
 
 
 def _axis_last(x: Tracer, axis: int) -> Tracer:
     axis = normalize_axis_index(axis, x.ndim)
     return permuted(x, [*range(axis), *range(axis + 1, x.ndim), axis])
-
-
-def _conjugate(x: Tracer) -> Tracer:
-    return x.conj() if x.dtype.kind == "c" else x
 
 
 GENERALIZED.update(matmul=_matmul, vecdot=vecdot)
@@ -131,7 +127,7 @@ def _inner(a: Any, b: Any) -> Tracer:
 
 @implements(np.vdot)
 def _vdot(a: Any, b: Any) -> Tracer:
-    return dot(_conjugate(ravel(a)), ravel(b))
+    return dot(ravel(a).conj(), ravel(b))
 
 
 @implements(np.outer)

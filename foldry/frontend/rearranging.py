@@ -12,9 +12,9 @@ from foldry import sizes
 from foldry.compiler import graph, ir
 from foldry.dtypes import BOOL, INT64
 from foldry.errors import unsupported
-from foldry.frontend.conveniences import where
-from foldry.frontend.indexing import clamp, counter, positions, size_tracer
-from foldry.frontend.operands import cast, common_type, lift, operand
+from foldry.frontend.conveniences import NEGATIVE_SIZE, where, wrapped
+from foldry.frontend.indexing import along, clamp, counter, positions, size_tracer, with_axis
+from foldry.frontend.operands import cast, common_type, holds_tracer, lift, operand
 from foldry.frontend.recording import is_natural
 from foldry.frontend.scalars import as_shape, shown
 from foldry.frontend.tracer import Tracer, implements
@@ -22,16 +22,17 @@ from foldry.frontend.views import (
     at_least,
     broadcast_to,
     expand_dims,
+    flip,
     ravel,
     read_only,
     rearranged,
     required,
     reshape,
+    resized,
 )
 from foldry.runtime.program import Failure
 from foldry.sizes import Size
 
-NEGATIVE_SIZE = Failure("ValueError", "negative dimensions are not allowed")
 _UNEVEN = Failure("ValueError", "array split does not result in an equal division")
 _LONG_WINDOW = Failure("ValueError", "window shape cannot be larger than input array shape")
 _EMPTY_AXIS = Failure("ValueError", "an axis that is padded must not be empty")
@@ -50,14 +51,12 @@ def _split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Tracer]:
         cuts = [length * number for number in range(count + 1)]
     else:
         cuts = [None, *indices_or_sections, None]
-    before = (slice(None),) * axis
-    return [x[(*before, slice(*span))] for span in itertools.pairwise(cuts)]
+    return [along(x, axis, slice(*span)) for span in itertools.pairwise(cuts)]
 
 
 @implements(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Tracer:
-    x = ravel(a) if axis is None else lift(a)
-    axis = normalize_axis_index(0 if axis is None else axis, x.ndim)
+    x, axis = with_axis(a, axis)
     before, size, after = x.dims[:axis], x.dims[axis], x.dims[axis + 1 :]
     if np.ndim(repeats):
         return x.take(np.repeat(np.arange(shown(size)), np.asarray(repeats)), axis)
@@ -72,10 +71,6 @@ def _read_at(x: Tracer, axis: int, index: Tracer) -> Tracer:
     return Tracer(x.dtype, tuple(graph.gather(part, indices) for part in x.parts))
 
 
-def _positions_along(x: Tracer, axis: int, length: Size) -> Tracer:
-    return positions((*x.dims[:axis], length, *x.dims[axis + 1 :]), axis)
-
-
 @implements(np.roll)
 def _roll(a: Any, shift: Any, axis: Any = None) -> Tracer:
     x = lift(a)
@@ -87,7 +82,7 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Tracer:
         return x.copy()
     for i, j in np.broadcast(np.arange(len(shifts)), axes):
         size = size_tracer(x.dims[j])
-        index = _positions_along(x, j, x.dims[j]) - cast(lift(shifts[i]), INT64) % size
+        index = positions(x.dims, j) - cast(lift(shifts[i]), INT64) % size
         x = _read_at(x, j, where(index < 0, index + size, index))
     return x.copy()
 
@@ -95,39 +90,57 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Tracer:
 @implements(np.pad)
 def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Tracer:
     x = lift(array)
-    value = options.pop("constant_values", 0) if mode == "constant" else 0
+    values = options.pop("constant_values", 0) if mode == "constant" else 0
     modes = ("constant", "edge", "wrap", "reflect", "symmetric")
-    if mode not in modes or options or np.ndim(value) or isinstance(pad_width, dict):
+    is_traced_list = isinstance(values, list | tuple) and holds_tracer(values)
+    if mode not in modes or options or is_traced_list or isinstance(pad_width, dict):
         raise unsupported("this use of numpy.pad", f"its modes are {', '.join(modes)}")
     widths = np.broadcast_to(np.asarray(pad_width), (x.ndim, 2))
     if widths.dtype.kind != "i":
         raise TypeError("`pad_width` must be of integral type.")
     if (widths < 0).any():
         raise ValueError("index can't contain negative values")
-    fill = cast(operand(value), x.dtype)
+    fills = _fills(values, x)
     for axis, (before, after) in enumerate(widths.tolist()):
-        if not before + after:
-            continue
-        size = x.dims[axis]
-        index, count = (
-            _positions_along(x, axis, before + size + after) - before,
-            size_tracer(size),
-        )
-        if size == 0 and mode == "constant":
-            x = broadcast_to(fill, (*x.dims[:axis], before + after, *x.dims[axis + 1 :]))
-            continue
-        source = index
-        if mode == "wrap":
-            source = index % count
-        elif mode in ("reflect", "symmetric"):
-            period = size_tracer(sizes.maximum(2 * size - 2 * (mode == "reflect"), 1))
-            source = index % period
-            source = where(source < count, source, period - source - int(mode == "symmetric"))
-        inside = Tracer(INT64, (clamp(source.parts[0], size),))
-        x = _read_at(required(x, size - 1, _EMPTY_AXIS), axis, inside)
-        if mode == "constant":
-            x = where((index >= 0) & (index < count), x, fill)
+        if before + after:
+            x = _pad_axis(x, axis, before, after, mode, fills[axis])
     return x.copy()
+
+
+def _fills(values: Any, x: Tracer) -> list[list[Tracer]]:
+    """For each axis, the constants that go before and after it."""
+    if isinstance(values, Tracer):
+        if values.weak_type is int and x.dtype.kind == "u":
+            values = values.copy()  # as an int64, which wraps
+        if not values.dims:
+            return [[cast(values, x.dtype)] * 2] * x.ndim
+        pairs: Any = broadcast_to(values, (x.ndim, 2))
+        return [[cast(value, x.dtype) for value in pair] for pair in pairs]
+    # Whether a value that does not fit wraps or is refused is for NumPy to say.
+    nothing = np.empty(0, x.dtype)
+    pairs = np.broadcast_to(values, (x.ndim, 2))
+    return [list(map(lift, np.pad(nothing, 1, constant_values=pair))) for pair in pairs]
+
+
+def _pad_axis(
+    x: Tracer, axis: int, before: int, after: int, mode: str, fills: list[Tracer]
+) -> Tracer:
+    size, count = x.dims[axis], size_tracer(x.dims[axis])
+    shape = resized(x.dims, axis, before + size + after)
+    index = source = positions(shape, axis) - before
+    is_even = all(a is b for a, b in zip(*(fill.parts for fill in fills), strict=True))
+    fill = fills[0] if is_even else where(index < 0, *fills)
+    if size == 0 and mode == "constant":
+        return broadcast_to(fill, shape)
+    if mode == "wrap":
+        source = index % count
+    elif mode in ("reflect", "symmetric"):
+        period = size_tracer(sizes.maximum(2 * size - 2 * (mode == "reflect"), 1))
+        source = index % period
+        source = where(source < count, source, period - source - int(mode == "symmetric"))
+    inside = Tracer(INT64, (clamp(source.parts[0], size),))
+    padded = _read_at(required(x, size - 1, _EMPTY_AXIS), axis, inside)
+    return where((index >= 0) & (index < count), padded, fill) if mode == "constant" else padded
 
 
 @implements(np.tile)
@@ -161,6 +174,41 @@ def _windows(x: Any, window_shape: Any, axis: Any = None) -> Tracer:
     return read_only(rearranged(x, lambda part: graph.gather(part, indices)))
 
 
+@implements(np.correlate)
+def _correlate(a: Any, v: Any, mode: Any = "valid") -> Tracer:
+    signal, kernel = _sequences(a, v)
+    if shown(kernel.dims[0]) > shown(signal.dims[0]):
+        return flip(_slide(kernel.conj(), signal, mode)).copy()
+    return _slide(signal, kernel.conj(), mode)
+
+
+@implements(np.convolve)
+def _convolve(a: Any, v: Any, mode: Any = "full") -> Tracer:
+    signal, kernel = _sequences(at_least(1, a), at_least(1, v))
+    if shown(kernel.dims[0]) > shown(signal.dims[0]):
+        signal, kernel = kernel, signal
+    return _slide(signal, flip(kernel), mode)
+
+
+def _sequences(a: Any, v: Any) -> tuple[Tracer, Tracer]:
+    x, y = lift(a), lift(v)
+    if x.ndim != 1 or y.ndim != 1 or 0 in (*x.dims, *y.dims):
+        raise ValueError("both sequences must have one axis, and cannot be empty")
+    return x, y
+
+
+def _slide(signal: Tracer, kernel: Tracer, mode: Any) -> Tracer:
+    """The kernel's product with each window of a signal that is no shorter."""
+    length = shown(kernel.dims[0])
+    overhangs = {"valid": 0, "same": (length // 2, (length - 1) // 2), "full": length - 1}
+    if mode not in overhangs:
+        raise ValueError(f"mode must be one of 'valid', 'same', or 'full' (got {mode!r})")
+    # Only products that NumPy forms count: 0 * inf in the padding would be NaN.
+    ends, dtype = overhangs[mode], common_type(signal, kernel)
+    is_real = _windows(pad(broadcast_to(True, signal.dims), ends), length)
+    return (_windows(pad(signal, ends), length) * kernel).sum(-1, dtype, where=is_real)
+
+
 @implements(np.meshgrid)
 def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
     if indexing not in ("xy", "ij"):
@@ -184,7 +232,7 @@ def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0
     if any(condition.dtype != BOOL for condition in conditions):
         raise TypeError("invalid entry in condlist: should be boolean ndarray")
     dtype = common_type(*choices, operand(default))
-    result = cast(operand(default), dtype)
+    result = cast(wrapped(operand(default), dtype), dtype)
     for condition, choice in zip(conditions[::-1], choices[::-1], strict=True):
         result = where(condition, cast(choice, dtype), result)
     return result

@@ -1,6 +1,7 @@
 """The state of one run of a function over tracers."""
 
 import zlib
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
@@ -10,7 +11,7 @@ from foldry import sizes
 from foldry.compiler import graph, ir
 from foldry.compiler.ir import Node
 from foldry.errors import UnsupportedError, unsupported
-from foldry.runtime.arrays import is_tensor, spec_of
+from foldry.runtime.arrays import is_lazy, is_tensor, spec_of
 from foldry.runtime.program import Failure, Input
 from foldry.sizes import Size
 
@@ -27,12 +28,12 @@ class ChangedArrayError(UnsupportedError):
 
 
 class Recording:
-    def __init__(self, *, hides_sizes: bool = False, has_stand_ins: bool = False) -> None:
+    def __init__(self, hides_sizes: bool, has_stand_ins: bool, spoilt: Sequence[Any]) -> None:
+        """`spoilt` are arrays that an earlier run changed, and that this one must not read."""
         self.hides_sizes = hides_sizes
-        # Whether the likes of numpy.zeros and float give tracers, whether the function names any
-        # of them, and whether it was refused for something that they might mend.
-        self.has_stand_ins = has_stand_ins
-        self.names_stand_ins = self.needs_stand_ins = False
+        self.has_stand_ins = has_stand_ins  # whether the likes of numpy.zeros give tracers
+        self.names_stand_ins = False  # whether the function calls any of those
+        self.needs_stand_ins = False  # whether it was refused for something that they might mend
         self.inputs: list[Input] = []
         self.captured: list[Any] = []
         self.operations = 0
@@ -40,7 +41,8 @@ class Recording:
         self.needed_inputs: set[int] = set()
         self.needs_sizes = False
         self._captures: dict[int, tuple[Node, ...]] = {}  # by the array's id, like the next
-        self._fingerprints: dict[int, int | None] = {}
+        self._watches: dict[int, Callable[[], bool]] = {}
+        self._spoilt = spoilt
 
     @property
     def abandoned(self) -> bool:
@@ -62,21 +64,26 @@ class Recording:
 
     def capture(self, array: Any, *, may_change: bool = True) -> tuple[Node, ...]:
         """The input for an array from the function's surroundings, which every call reads anew."""
-        if id(array) in self._captures:
-            self.check_unchanged(array)
-        else:
+        if self._is_changed(array) or any(_overlap(array, x) for x in self._spoilt):
+            raise self.refuse_change()
+        if id(array) not in self._captures:
             self._captures[id(array)] = self.array(f"captured array {len(self.captured)}", array)
             self.captured.append(array)
-            if may_change:
-                self._fingerprints[id(array)] = _fingerprint(array)
+            if may_change and (watch := _watch(array)):
+                self._watches[id(array)] = watch
         return self._captures[id(array)]
 
-    def check_unchanged(self, array: Any) -> None:
-        """Kernels run after the function has ended, and would see only the array's last values."""
-        before = self._fingerprints.get(id(array))
-        if before is not None and before != _fingerprint(array):
-            what = "changing a NumPy array or a tensor after a traced operation has read it"
-            raise ChangedArrayError(*unsupported(what, "give the operation a copy").args)
+    def changed_arrays(self) -> list[Any]:
+        """Kernels run after the function has ended, and would see only their last values."""
+        return [x for x in self.captured if self._is_changed(x)]
+
+    def _is_changed(self, array: Any) -> bool:
+        return id(array) in self._watches and self._watches[id(array)]()
+
+    def refuse_change(self) -> ChangedArrayError:
+        self.needs_stand_ins = True  # numpy.zeros may have made it
+        what = "changing a NumPy array or a tensor after a traced operation has read it"
+        return ChangedArrayError(*unsupported(what, "give the operation a copy").args)
 
     def demand_value(self, nodes: tuple[Node, ...], what: str, advice: str) -> NoReturn:
         """Start again with the numbers that `nodes` are computed from, if that is all it takes."""
@@ -122,16 +129,35 @@ def is_natural(size: Size) -> bool:
     return sizes.maximum(size, 0) == size
 
 
-def _fingerprint(array: Any) -> int | None:
-    """A number that changes when the array does; None for one that cannot, or cannot be asked."""
-    if is_tensor(array):
-        return None if array.is_inference() else int(array._version)
-    if not isinstance(array, np.ndarray) or (isinstance(array, np.memmap) and array.mode == "r"):
+def _watch(array: Any) -> Callable[[], bool] | None:
+    """A test of whether the array has changed since now; None for one that need not be watched."""
+    if is_lazy(array) or (isinstance(array, np.memmap) and array.mode == "r"):
         return None
+    if is_tensor(array) and not array.is_inference():
+        version = array._version
+        return lambda: bool(array._version != version)
+    if is_tensor(array) or (hasattr(array, "__cuda_array_interface__") and hasattr(array, "copy")):
+        # Compared where it lies, since a checksum would bring all of it over from a GPU.
+        old = array.clone() if is_tensor(array) else array.copy()
+        return lambda: bool(((array != old) & ((array == array) | (old == old))).any())
+    if not hasattr(array, "__array__"):  # a Spec, or something that is refused later
+        return None
+    checksum = _checksum(array)
+    return lambda: _checksum(array) != checksum
+
+
+def _checksum(array: Any) -> int:
     checksum = 0
-    for chunk in np.nditer(array, ["external_loop", "buffered", "zerosize_ok"]):
+    for chunk in np.nditer(np.asarray(array), ["external_loop", "buffered", "zerosize_ok"]):
         checksum = zlib.crc32(np.asarray(chunk).tobytes(), checksum)
     return checksum
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    """Only NumPy's arrays can be asked. Any two of another kind may share memory."""
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return np.may_share_memory(a, b)
+    return type(a) is type(b)
 
 
 ACTIVE: ContextVar[Recording | None] = ContextVar("recording", default=None)

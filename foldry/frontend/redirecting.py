@@ -6,6 +6,7 @@ original change, and a call that the copy does not cover fails with the tracer's
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -18,13 +19,15 @@ from foldry.frontend.operands import holds_tracer
 from foldry.frontend.recording import ACTIVE
 
 _NAMES = ("logsumexp", "softmax", "log_softmax")
-_STAND_INS = {*stand_ins.CONSTRUCTORS, *stand_ins.BUILTINS}
+_STAND_INS = {*stand_ins.CONSTRUCTORS, *stand_ins.REDUCTIONS, *stand_ins.BUILTINS}
 
 
 def redirected(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn` itself, unless it or a function that it names can reach those by name."""
-    copy: Callable[..., Any] = _Redirector(getattr(fn, "__globals__", None)).visit(fn)
-    return copy
+    call = inspect.getattr_static(type(fn), "__call__", None)
+    target = MethodType(call, fn) if isinstance(call, FunctionType) else fn
+    copy: Callable[..., Any] = _Redirector(getattr(target, "__globals__", None)).visit(target)
+    return fn if copy is target else copy
 
 
 class _Redirector:
@@ -33,7 +36,8 @@ class _Redirector:
         self.copies: dict[FunctionType, Any] = {}
         self.numpy, self.builtins = converting.FUNCTIONS, {}
         if (recording := ACTIVE.get()) and recording.has_stand_ins:
-            self.numpy, self.builtins = self.numpy | stand_ins.CONSTRUCTORS, stand_ins.BUILTINS
+            self.numpy = self.numpy | stand_ins.CONSTRUCTORS | stand_ins.REDUCTIONS
+            self.builtins = stand_ins.BUILTINS
 
     def visit(self, x: Any) -> Any:
         if isinstance(x, ModuleType) and x.__name__ in ("scipy", "scipy.special"):
@@ -57,14 +61,11 @@ class _Redirector:
         if any(opname != "LOAD_GLOBAL" for opname, _ in uses):
             return fn  # the copy's writes would not reach the module
         named = {name: fn.__globals__.get(name) for _, name in uses}
-        changed = {name: new for name, x in named.items() if (new := self.visit(x)) is not x}
-        for name in (name for name, x in named.items() if x is np):
-            attributes = set(bytecode.attributes_read(fn.__code__, name))
-            if None not in attributes and not attributes.isdisjoint(self.numpy):
-                changed[name] = _NumPy(self.numpy)
-        for name in (named.keys() & self.builtins.keys()) - fn.__globals__.keys():
-            if all(bytecode.is_called(fn.__code__, name)):
-                changed[name] = self.builtins[name]
+        changed = {
+            name: new
+            for name, x in named.items()
+            if (new := self._for_global(fn, name, x)) is not x
+        }
         if (recording := ACTIVE.get()) and not _STAND_INS.isdisjoint(bytecode.names(fn.__code__)):
             recording.names_stand_ins = True
         old_cells = fn.__closure__ or ()
@@ -75,6 +76,23 @@ class _Redirector:
         copy = FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__, cells)
         copy.__kwdefaults__, copy.__dict__ = fn.__kwdefaults__, fn.__dict__
         return copy
+
+    def _for_global(self, fn: FunctionType, name: str, x: Any) -> Any:
+        """NumPy and the built-ins are replaced only where the code cannot tell by looking."""
+        if x is np:
+            attributes = set(bytecode.attributes_read(fn.__code__, name))
+            is_wanted = None not in attributes and not attributes.isdisjoint(self.numpy)
+            # A reduction that is held may be compared, as in `how is np.max`.
+            held = stand_ins.REDUCTIONS.keys() & bytecode.attributes_held(fn.__code__, name)
+            functions = {key: new for key, new in self.numpy.items() if key not in held}
+            return _NumPy(functions) if is_wanted else x
+        if name not in fn.__globals__:
+            stand_in = self.builtins.get(name)
+        else:
+            stand_in = self.numpy.get(name) if x is vars(np).get(name) else None
+        return (
+            stand_in if stand_in and all(bytecode.is_called(fn.__code__, name)) else self.visit(x)
+        )
 
     def _cell(self, cell: CellType) -> CellType:
         try:

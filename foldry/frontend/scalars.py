@@ -9,10 +9,10 @@ import numpy as np
 from foldry import sizes
 from foldry.compiler import graph, ir
 from foldry.compiler.ir import Node
-from foldry.dtypes import INT64, DType
+from foldry.dtypes import FLOAT64, INT64, DType
 from foldry.errors import unsupported
 from foldry.frontend import recording
-from foldry.frontend.operands import PYTHON_NUMBERS, type_of, working
+from foldry.frontend.operands import PYTHON_NUMBERS, promote, type_of, working
 from foldry.frontend.recording import is_natural
 from foldry.frontend.tracer import Tracer
 from foldry.runtime.program import Failure
@@ -20,6 +20,9 @@ from foldry.sizes import Shape, Size
 
 # Python's floats and NumPy's agree on these, wherever Python's give a float at all.
 _FLOAT_OPERATORS = {np.add, np.subtract, np.multiply, np.divide, np.power, np.negative, np.abs}
+_INT_OPERATORS = {np.add, np.subtract, np.multiply, np.negative, np.abs}
+_LARGEST_INT = 2.0**62  # short enough of int64's limit that a rounded estimate can tell
+_OVERFLOW = Failure("OverflowError", "a Python int computed from an array has reached 2**62")
 
 _SIZE_OPERATORS: dict[np.ufunc, Callable[..., Size]] = {
     np.add: operator.add,
@@ -56,10 +59,20 @@ class Number(Tracer):
 
     def _python_arithmetic(self, ufunc: np.ufunc, operands: tuple[Any, ...]) -> Tracer:
         """Between Python numbers the result is one too, and so is weakly typed."""
+        is_whole = ufunc in _INT_OPERATORS and all(isinstance(x, int) for x in operands)
+        if is_whole and any(map(depends_on_data, operands)):
+            return self._whole_arithmetic(ufunc, operands)
         is_float = ufunc is np.divide or any(type_of(x) is float for x in operands)
         if ufunc not in _FLOAT_OPERATORS or not is_float or complex in map(type, operands):
             self.demand_value(f"numpy.{ufunc.__name__} of this Python number")
         return Number(float, *super()._operate(ufunc, *operands).parts)
+
+    def _whole_arithmetic(self, ufunc: np.ufunc, operands: tuple[Any, ...]) -> Tracer:
+        """Python's ints do not wrap, so a result that an int64 may not hold is an error."""
+        (result,) = super()._operate(ufunc, *operands).parts
+        estimate = super()._operate(ufunc, *(promote(x, FLOAT64) for x in operands))
+        (too_large,) = (abs(estimate) >= _LARGEST_INT).parts
+        return Number(int, graph.check(result, too_large, _OVERFLOW))
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and hasattr(self.kind, name):
@@ -97,7 +110,8 @@ class Extent(Number):
             if operands[1] >= 0:
                 return shown(sizes.product([self.formula] * operands[1]))
             operands = (self, float(operands[1]))
-        if ufunc in (np.divide, np.power) or not all(isinstance(x, int) for x in operands):
+        are_sizes = all(isinstance(x, int) and not depends_on_data(x) for x in operands)
+        if ufunc in (np.divide, np.power) or not are_sizes:
             return super()._python_arithmetic(ufunc, operands)
         formulas = as_shape(operands)
         if ufunc in (np.equal, np.not_equal) and formulas[0] == formulas[1]:
@@ -127,6 +141,11 @@ def as_size(size: Any) -> Size:
 def as_shape(shape: Any) -> Shape:
     is_sequence = isinstance(shape, tuple | list | range) or np.ndim(shape) > 0
     return tuple(map(as_size, shape if is_sequence else [shape]))
+
+
+def depends_on_data(x: Any) -> bool:
+    """As the result of an argmax does. Any other number can be had by tracing again."""
+    return isinstance(x, Tracer) and any(node.op == "input" for node in ir.walk(x.parts))
 
 
 def is_by_value(x: Any) -> bool:

@@ -1,5 +1,6 @@
 """Running a function on tracers, to get its graph."""
 
+import contextlib
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from foldry.compiler import ir
 from foldry.compiler.graph import Graph, Output
 from foldry.errors import unsupported
 from foldry.frontend import library  # noqa: F401  (it registers what tracers can do)
+from foldry.frontend.guards import writable_by
 from foldry.frontend.operands import from_input, lift, stored
 from foldry.frontend.recording import (
     ACTIVE,
@@ -24,6 +26,7 @@ from foldry.frontend.recording import (
 from foldry.frontend.redirecting import redirected
 from foldry.frontend.scalars import Number, is_by_value
 from foldry.frontend.tracer import Ragged, Tracer
+from foldry.frontend.undoing import Start
 from foldry.runtime import arrays
 from foldry.runtime.program import Interface
 from foldry.spec import Spec
@@ -42,20 +45,29 @@ def is_leaf(x: Any) -> bool:
 
 def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     """The graph of `fn` for arguments like these, in which a Spec may stand for an array."""
-    graph = _trace(fn, args, kwargs, hides_sizes=False)
+    _, outline = trees.flatten((args, kwargs), is_leaf)
+    with Start(writable_by(fn, *trees.fixed_values(outline))) as start:
+        return trace_from(start, fn, args, kwargs)
+
+
+def trace_from(
+    start: Start, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Graph:
+    """`trace`, for a call that may have run the function already."""
+    graph = _trace(start, fn, args, kwargs, hides_sizes=False)
     assert graph is not None
     return graph
 
 
 def trace_hiding_sizes(
-    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    start: Start, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Graph | None:
     """The graph for any sizes of 2 or more in place of the names, or None if `fn` depends on them.
 
     The user never wrote those names, so neither their code nor an error may show one.
     """
     try:
-        return _trace(fn, args, kwargs, hides_sizes=True)
+        return _trace(start, fn, args, kwargs, hides_sizes=True)
     except ChangedArrayError:
         raise
     except Exception:  # a real error comes up again when the sizes are given
@@ -63,8 +75,14 @@ def trace_hiding_sizes(
 
 
 def _trace(
-    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *, hides_sizes: bool
+    start: Start,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    hides_sizes: bool,
 ) -> Graph | None:
+    """Runs `fn` until it has all that it needs: the values of some numbers, or the stand-ins."""
     leaves, outline = trees.flatten((args, kwargs), is_leaf)
     names = list(_leaf_names(fn, outline))
     fixed = {number for number, leaf in enumerate(leaves) if not is_by_value(leaf)}
@@ -72,29 +90,37 @@ def _trace(
     for run in itertools.count(1):
         free = [number for number in range(len(leaves)) if number not in fixed]
         marks = (Fixed(leaf) if number in fixed else None for number, leaf in enumerate(leaves))
-        recording = Recording(hides_sizes=hides_sizes, has_stand_ins=has_stand_ins)
-        token, graph = ACTIVE.set(recording), None
+        recording = Recording(hides_sizes, has_stand_ins, start.spoilt)
         try:
-            tracers = [_argument(recording, names[number], leaves[number]) for number in free]
-            graph = _record(recording, fn, trees.with_leaves(outline, marks), tracers)
+            with _running(recording, start):
+                tracers = [_argument(recording, names[number], leaves[number]) for number in free]
+                graph = _record(recording, fn, trees.with_leaves(outline, marks), tracers)
             if not recording.abandoned:
                 return graph
-        except (Retrace, Exception):
-            if not recording.abandoned:
+        except (Retrace, Exception) as error:
+            if isinstance(error, ChangedArrayError) or not recording.abandoned:
                 if not recording.may_gain_by_stand_ins:
                     raise
                 has_stand_ins = True
-        finally:
-            ACTIVE.reset(token)
-            if graph or not recording.may_gain_by_stand_ins:  # which may be what has changed
-                for array in recording.captured:
-                    recording.check_unchanged(array)
         if recording.needs_sizes:
             break
         fixed.update(free[number] for number in recording.needed_inputs)
         if run >= _PATIENT_RUNS:
             fixed.update(number for number in free if arrays.is_number(leaves[number]))
     return None
+
+
+@contextlib.contextmanager
+def _running(recording: Recording, start: Start) -> Iterator[None]:
+    start.rewind()
+    token = ACTIVE.set(recording)
+    try:
+        yield
+    finally:
+        ACTIVE.reset(token)
+        if changed := recording.changed_arrays():
+            start.spoilt += changed
+            raise recording.refuse_change()
 
 
 def _argument(recording: Recording, name: str, example: Any) -> Tracer:

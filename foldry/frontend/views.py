@@ -30,6 +30,10 @@ def required(x: Tracer, margin: Size, failure: Failure) -> Tracer:
     return rearranged(x, lambda part: x.recording.require(part, margin, failure))
 
 
+def resized(shape: Shape, axis: int, size: Size) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
 def with_axes(x: Node, order: Sequence[int | None]) -> Node:
     """The axes in that order. None adds an axis of size 1; those left out must have size 1."""
     shape = tuple(1 if axis is None else x.shape[axis] for axis in order)

@@ -8,6 +8,7 @@ from foldry.errors import UnsupportedError
 from foldry.frontend import recording
 from foldry.frontend.library import EAGER
 from foldry.frontend.trace import is_leaf, trace, trace_hiding_sizes
+from foldry.frontend.undoing import Start
 from foldry.spec import Spec
 
 ROWS = Spec(("rows", 4), "float64")
@@ -93,8 +94,9 @@ def test_captured_arrays_are_held_by_reference(run):
 
 @pytest.mark.parametrize("shape", [4, (100_000, 1, 4)])
 def test_a_captured_array_may_not_change_during_the_trace(shape):
+    scratch = np.zeros(shape)
+
     def fn(x):
-        scratch = np.zeros(shape)
         y = x + scratch
         scratch[0] = 1
         return y
@@ -220,14 +222,14 @@ def catches_a_mismatch(x):
     ],
 )
 def test_hidden_sizes_stay_hidden(fn):
-    assert trace_hiding_sizes(fn, (ROWS,), {}) is None
+    assert trace_hiding_sizes(Start([]), fn, (ROWS,), {}) is None
 
 
 def test_one_graph_serves_every_hidden_size(run, sample):
     def fn(x, axis):
         return EAGER["softmax"](x, axis)[0] + x.argmax(axis) + np.diff(x, axis=0).max() + x.ndim
 
-    graph = trace_hiding_sizes(fn, (ROWS,), {"axis": 0})
+    graph = trace_hiding_sizes(Start([]), fn, (ROWS,), {"axis": 0})
     for x in (sample((2, 4), "float64"), sample((9, 4), "float64")):
         np.testing.assert_allclose(run(graph, x, axis=0), run(trace(fn, x, 0), x, 0))
 

@@ -1,9 +1,12 @@
 """Idioms of scientific and machine-learning code, beside NumPy."""
 
+import functools
+import itertools
 from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
+from numpy import zeros
 from numpy.lib.stride_tricks import sliding_window_view
 
 import foldry
@@ -46,12 +49,32 @@ def selects(x):
     )
 
 
+def reuses_scratch(x):
+    scratch = np.zeros(x.shape[1])
+    before = x + scratch
+    scratch[0] = 1
+    return before, x + scratch
+
+
 CASES = [
     updates_views,
     accumulates,
     writes_by_mask_and_label,
     selects,
     lambda x: x[x > 99].max(),
+    reuses_scratch,
+    lambda x: (x[x[:, 0].argmax()], x[1:, x.sum(0).argmin()], x.ravel()[int(x.argmax())]),
+    lambda x: x[x.argmax() + 4],
+    lambda x: (
+        x[np.unravel_index(x.argmax(), x.shape)],
+        np.unravel_index(x.argmin(0), (2, 2), "F"),
+    ),
+    lambda x: np.unravel_index(x.argmax() + 1, (1, 1)),
+    lambda x: (int(x.max() * 3), int(x.min()), x / max(int((x > 0).sum()), 1), x.argmax().item()),
+    lambda x: (np.mean([row.max() for row in x]), np.max([x, -x], axis=0), np.sum([x.max(), 1])),
+    lambda x, how=np.max: np.mean([x.max(), x.min()]) * (how is np.max),
+    lambda x: np.pad(x, ((1, 2), (3, 1)), constant_values=((1, 2), (3, 4))),
+    lambda x: (np.pad(x, 1, constant_values=x.max()), np.pad(x, 2, constant_values=x[0, :2])),
     lambda x: (round(x.mean(), 2), round(x.max()), x * float(x.max()), x * x.mean().item()),
     lambda x: (x / max(x.std(), 1e-6), min(x.max(), x.min(), 0)),
     lambda x: (np.roll(x, 7), np.roll(x, -1, 1), np.roll(x, (1, 9), (0, 1)), np.roll(x[:0], 1)),
@@ -69,8 +92,6 @@ CASES = [
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int16"])
 @pytest.mark.parametrize("fn", CASES)
 def test_agrees_with_numpy(agrees, sample, fn, dtype):
-    if dtype == "int16" and "item" in fn.__code__.co_names:
-        dtype = "float64"  # only floats stand for Python numbers
     agrees(fn, sample((4, 5), dtype))
 
 
@@ -136,6 +157,63 @@ def test_written_numbers_must_fit(agrees, sample):
     for dtype in ("uint8", "int16"):
         agrees(writes_a_list, sample((2, 2), dtype))
         agrees(fills_the_diagonal, sample((2, 2), dtype))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("number", [-200, -1, 200, 300])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, n: np.pad(x, 1, constant_values=n),
+        lambda x, n: np.where(x > 3, x, n),
+        lambda x, n: np.select([x > 3], [x], n),
+        lambda x, n: np.full_like(x, n),
+        lambda x, n: (max(x.max(), n) * np.int64(1), min(n, x.min(), n) * np.int64(1)),
+    ],
+)
+def test_a_number_that_does_not_fit_is_taken_as_numpy_takes_it(agrees, sample, fn, number, dtype):
+    x = sample((2, 3), dtype)
+    agrees(fn, x, number)
+    agrees(functools.partial(fn, n=number), x)
+
+
+def test_ints_made_from_arrays_do_not_wrap(agrees, sample):
+    agrees(lambda x: -(int(x.sum()) - 1000) * 2 / (1 + int(x.max())), sample((2, 3), "uint8"))
+    with pytest.raises(OverflowError, match="computed from an array"):
+        foldry.jit(lambda x: int(x.sum()) * 2**40)(np.array([2**40], "uint64"))
+    with pytest.raises(ValueError, match="cannot make an int"):
+        foldry.jit(lambda x: int(x.sum()))(np.array([2**63], "uint64"))
+
+
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+@pytest.mark.parametrize("dtype", ["float64", "complex64", "int8"])
+def test_convolutions(agrees, sample, mode, dtype):
+    for lengths in itertools.product((0, 1, 4, 5), repeat=2):
+        a, v = (sample(n, dtype) for n in lengths)
+        if dtype == "float64":
+            v[:1] = np.inf
+        agrees(lambda a, v: (np.convolve(a, v, mode), np.correlate(a, v, mode)), a, v)
+
+
+def test_a_row_chosen_by_the_data_is_never_written_apart_from_its_array(sample):
+    def fn(x):
+        y = x.copy()
+        row = y[y[:, 0].argmax()]
+        row += 1
+        return y
+
+    with pytest.raises(foldry.UnsupportedError, match="writing into"):
+        foldry.trace(fn, sample((4, 4)))
+
+
+def test_numpy_is_reached_from_a_callable_object_and_by_imported_names(agrees, sample):
+    class Accumulator:
+        def __call__(self, x):
+            total = zeros(3)
+            total += np.asarray(x)
+            return total
+
+    agrees(Accumulator(), sample(3))
 
 
 def test_a_diagonal_is_not_filled_from_itself(sample):

@@ -12,15 +12,10 @@ from numpy.typing import NDArray
 from foldry import sizes
 from foldry.dtypes import FLOAT32, INT64, DType
 from foldry.frontend import views
-from foldry.frontend.indexing import getitem, positions, size_tracer
+from foldry.frontend.indexing import along, getitem, positions, size_tracer
 from foldry.frontend.onnx.broadcasting import common_shape, fitted, with_dims
 from foldry.frontend.onnx.operators import define, defines
-from foldry.frontend.onnx.values import (
-    Known,
-    from_sizes,
-    number_in,
-    whole_numbers,
-)
+from foldry.frontend.onnx.values import Known, from_sizes, number_in, whole_numbers
 from foldry.frontend.operands import is_inexact, lift
 from foldry.frontend.rearranging import tiled
 from foldry.frontend.tracer import Tracer
@@ -135,10 +130,6 @@ def _concat(*pieces: Tracer, axis: int) -> Any:
     return np.concatenate(alike, axis)
 
 
-def _along(x: Tracer, axis: int, item: Any) -> Tracer:
-    return getitem(x, (*[slice(None)] * normalize_axis_index(axis, x.ndim), item))
-
-
 @defines("Slice")
 def _slice(
     x: Tracer,
@@ -155,7 +146,7 @@ def _slice(
     for axis, *bounds in zip(
         normalize_axis_tuple(sliced, x.ndim), starts, ends, strides, strict=True
     ):
-        x = _along(x, axis, _python_slice(x.dims[axis], *bounds))
+        x = along(x, axis, _python_slice(x.dims[axis], *bounds))
     return x
 
 
@@ -192,14 +183,14 @@ def _split(
 
 
 def _window(x: Tracer, axis: int, start: Size, length: Size) -> Tracer:
-    piece = _along(x, axis, slice(start, start + length))
-    return with_dims(piece, (*x.dims[:axis], length, *x.dims[axis + 1 :]))
+    piece = along(x, axis, slice(start, start + length))
+    return with_dims(piece, views.resized(x.dims, axis, length))
 
 
 @defines("Gather")
 def _gather(x: Tracer, indices: Tracer, *, axis: int) -> Tracer:
     number = number_in(indices)  # a constant index makes a view
-    return _along(x, axis, indices if number is None else number)
+    return along(x, axis, indices if number is None else number)
 
 
 @defines("Trilu")

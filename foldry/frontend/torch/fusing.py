@@ -1,18 +1,17 @@
 """Turns a region into a function from tensors to tensors, if that will be quicker than torch."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from foldry import pipeline, sizes
+from foldry import sizes
 from foldry.compiler import ir
 from foldry.compiler.graph import Graph
 from foldry.errors import UnsupportedError
+from foldry.frontend.jit import shared_module
 from foldry.frontend.torch import calling, operators, values
 from foldry.frontend.torch.regions import Region
 from foldry.frontend.trace import trace
 from foldry.frontend.views import permuted
-from foldry.runtime.module import Module
 from foldry.runtime.program import Program
 from foldry.targets.names import resolve
 
@@ -31,7 +30,7 @@ def fused(region: Region) -> Callable[..., Any] | str:
         graph = _traced(region, orders)
     except (UnsupportedError, ValueError, OverflowError) as error:
         return str(error)
-    module = _shared_module(graph)
+    module = shared_module(graph, resolve("cpu"))  # a model's layers have equal regions
     ours, theirs = _cost(region, module.program), _cost_in_torch(region)
     if ours > theirs:
         return f"fused it would cost {ours:,} bytes of traffic, against {theirs:,}"
@@ -71,12 +70,6 @@ def _traced(region: Region, orders: Sequence[Any]) -> Graph:
     if len(inputs) != len(specs) or not all(isinstance(size, int) for size in needed - given):
         raise UnsupportedError("it needs a size or a number that changes from call to call")
     return graph
-
-
-@functools.lru_cache(maxsize=256)
-def _shared_module(graph: Graph) -> Module:
-    """A model's layers have equal regions, which then plan each new shape just once."""
-    return pipeline.lazy_module(graph, resolve("cpu"))
 
 
 def _cost(region: Region, program: Program) -> int:
