@@ -37,7 +37,7 @@ def run(options: Namespace) -> None:
     together = len(paths) == 1 and paths[0].suffix == ".npz"
     if paths and not together and (len(paths) != count or len(set(paths)) != count):
         raise ValueError(f"there are {count} results: give a different -o for each, or one .npz")
-    flat = inputs.placed(_values(module, given), module.target)
+    flat = inputs.placed(inputs.values(module.passed_inputs, given), module.target)
     results = checking.flat_results(_call(module, flat))
     if together:
         with files.replacing(paths[0]) as file:
@@ -54,7 +54,7 @@ def tune(options: Namespace) -> None:
     """Search for faster schedules, and record them for later calls on this machine."""
     given = _given(options)
     graph = _traced(options, given).graph
-    expected = graph.interface.inputs[: len(graph.interface.inputs) - len(graph.captured)]
+    expected = graph.interface.passed(len(graph.captured))
     flat = inputs.values(expected, given, dict(options.size))
     args, kwargs = inputs.as_traced(graph.interface, inputs.placed(flat, options.target))
     module = tuner.tune(graph, *args, target=options.target, seconds=options.seconds, **kwargs)
@@ -80,7 +80,7 @@ def bench(options: Namespace) -> None:
     """Time a module beside NumPy."""
     given = _given(options)
     module, in_numpy = _module(options, given)
-    flat = _values(module, given, dict(options.size))
+    flat = inputs.values(module.passed_inputs, given, dict(options.size))
     placed = inputs.placed(flat, module.target)
     results = checking.flat_results(_call(module, placed))
     examples = [arrays.adopt(x) for x in (*placed, *module.captured)]
@@ -132,11 +132,6 @@ def _module(options: Namespace, given: list[Any]) -> tuple[Module, Callable[...,
     if options.target or options.constant:
         raise ValueError(f"{options.source} is compiled already: drop --target and --constant")
     return saving.load(options.source), None
-
-
-def _values(module: Module, given: list[Any], sizes: dict[str, int] | None = None) -> list[Any]:
-    expected = module.program.interface.inputs
-    return inputs.values(expected[: len(expected) - len(module.captured)], given, sizes)
 
 
 def _call(module: Module, flat: list[Any]) -> Any:

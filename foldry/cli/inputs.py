@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from foldry import dtypes, trees
+from foldry import trees
 from foldry.dtypes import BFLOAT16, FLOAT64, INT64
 from foldry.runtime import arrays
+from foldry.runtime.encoding import DTYPES
 from foldry.runtime.program import Input, Interface
 from foldry.spec import Spec
-
-_DTYPES = {dtype.name: dtype for dtype in dtypes.SUPPORTED}
 
 
 def read(text: str) -> Any:
@@ -33,13 +32,13 @@ def read(text: str) -> Any:
 
 
 def _spec(dtype: str, shape: str, text: str) -> Spec:
-    if dtype not in _DTYPES:
-        raise ValueError(f"{text}: the type must be one of {', '.join(_DTYPES)}")
+    if dtype not in DTYPES:
+        raise ValueError(f"{text}: the type must be one of {', '.join(DTYPES)}")
     sizes = [size.strip() for size in shape.split(",")] if shape.strip() else []
     for size in sizes:
         if not (size.isdecimal() or size.isidentifier()):
             raise ValueError(f"{text}: a size is a whole number or a name, not {size!r}")
-    return Spec((int(size) if size.isdecimal() else size for size in sizes), _DTYPES[dtype])
+    return Spec((int(size) if size.isdecimal() else size for size in sizes), DTYPES[dtype])
 
 
 def values(

@@ -13,8 +13,7 @@ from foldry.export import forms, header
 from foldry.export.forms import Case
 from foldry.export.glue import Compiled, Glue
 from foldry.pipeline import FusedKernel
-from foldry.runtime import assembler, files
-from foldry.runtime.saving import on_host
+from foldry.runtime import arrays, assembler, files
 from foldry.runtime.variant import Binary
 from foldry.targets.cpu.target import CpuTarget
 from foldry.targets.names import resolve
@@ -44,7 +43,7 @@ def export_c(
             assert isinstance(kernel, FusedKernel)
             cases = forms.cases(program, step, kernel).items()
             steps.append([Compiled(case, at, linker.add(kernel, case)) for case, at in cases])
-        captured = [on_host(array).tobytes() for array in graph.captured]
+        captured = [arrays.to_host(array).tobytes() for array in graph.captured]
         Glue(linker.glue, name, program, steps, captured).define()
         programs[name] = program, len(captured)
     code = linker.link(public)
@@ -60,6 +59,8 @@ def _public_names(graphs: Mapping[str, Graph]) -> set[str]:
     for name in graphs:
         if not header.is_function_name(name):
             raise ValueError(f"{name!r} cannot be the name of a C function")
+        if header.is_library_function(name):
+            raise ValueError(f"{name} would replace the C library's function: try foldry_{name}")
         own = {name + suffix for suffix in header.SUFFIXES}
         if own & names:
             raise ValueError(f"two of the exported functions would be called {min(own & names)}")
@@ -100,7 +101,8 @@ class _Linker:
                 module.link_in(llvm.parse_assembly(text))
             # Private names let any number of exports go into one program.
             for value in (*module.functions, *module.global_variables):
-                if not (value.name in public or value.is_declaration or value.name[:5] == "llvm."):
+                is_ours = not (value.is_declaration or value.name.startswith("llvm."))
+                if is_ours and value.name not in public:
                     value.storage_class, value.linkage = "default", "internal"
             module.verify()
             return bytes(machine.emit_object(module))

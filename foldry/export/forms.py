@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from foldry import sizes
-from foldry.dtypes import BOOL
 from foldry.pipeline import FusedKernel
 from foldry.runtime import samples, variant
 from foldry.runtime.geometry import Geometry, Loop
@@ -35,20 +34,14 @@ class Case(NamedTuple):
     margins: tuple[Size, ...]  # it is right where none of these is negative
 
 
-def buffers(program: Program) -> list[Spec]:
-    inputs = (each.spec for each in program.interface.inputs)
-    flags = (Spec((), BOOL) for _ in program.flags)
-    return [*inputs, *program.outputs, *flags, *program.temporaries]
-
-
 def cases(program: Program, step: Step, kernel: FusedKernel) -> dict[Case, list[dict[str, int]]]:
     """Each case with the sizes that it was scheduled for. The last one is right for all sizes."""
-    raw = _raw_form(step, buffers(program))
+    raw = _raw_form(step, program.buffers)
     formulas = (*variant.loop_words(raw).values(), *raw.offsets)
-    names = [*set[str]().union(*map(sizes.names, formulas))]
+    names = sorted({name for formula in formulas for name in sizes.names(formula)})
     if not names:
         return {_case(kernel, _simplified(raw, {}), {}): []}
-    points = {tuple((n, named[n]) for n in sorted(names)) for named in samples.named_sizes(program)}
+    points = {tuple((n, named[n]) for n in names) for named in samples.named_sizes(program)}
     found: dict[Case, list[dict[str, int]]] = {}
     for named in map(dict, sorted(points)):
         concrete = _evaluated(raw, named)

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from foldry import sizes
 from foldry.dtypes import FLOAT32, FLOAT64, DType
-from foldry.export.forms import Case, buffers
+from foldry.export.forms import Case
 from foldry.runtime import samples, variant
 from foldry.runtime.assembler import Operand, Routine, Word
 from foldry.runtime.program import Argument, Program, Role, Step
@@ -23,7 +23,7 @@ FIRST_FAILURE = 2  # the program's requirements and then its flags count up from
 
 _WORD, _INT, _BYTE = map(ir.IntType, (64, 32, 8))
 _ALIGNMENT = 64
-_FAR = 2**32
+_FAR = 2**32  # the distance of a case that is not right
 
 
 class Compiled(NamedTuple):
@@ -103,7 +103,7 @@ class Glue:
         self.module, self.name, self.program, self.steps = module, name, program, steps
         self.captured = captured
         self.sizes = samples.size_names(program)
-        self.specs = buffers(program)
+        self.specs = program.buffers
 
     def define(self) -> None:
         for number, (step, cases) in enumerate(zip(self.program.steps, self.steps, strict=True)):
@@ -200,7 +200,7 @@ class Glue:
 
     def _define_run(self) -> None:
         program = self.program
-        given = program.interface.inputs[: len(program.interface.inputs) - len(self.captured)]
+        given = program.interface.passed(len(self.captured))
         types = [_scalar_type(x.spec.dtype) if x.by_value else _WORD for x in given]
         types += [_WORD] * (len(program.outputs) + len(self.sizes) + 1) + [_INT] * 3
         f = _Function(self.module, self.name, _INT, types)
@@ -215,7 +215,7 @@ class Glue:
             (len(p.words) for cases in self.steps for c in cases for p in c.binary.passes),
             default=0,
         )
-        table, skipped = f.stack(most_words), f.stack(1)
+        table, skipped = f.stack(most_words), f.stack(1)  # the phases of the steps so far
         for wrong in (phase < 0, tid < 0, tid + 1 > threads, *(n < 0 for n in f.named.values())):
             f.give_if(wrong, BAD_ARGUMENT)
         for status, (margin, _) in enumerate(program.requirements, FIRST_FAILURE):

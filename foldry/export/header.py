@@ -24,6 +24,14 @@ _RESERVED = re.compile(
     |while|xor|xor_eq|\w+_t""",
     re.VERBOSE,
 )
+# <math.h>, and what LLVM may make of a loop. A definition would take every call in the program.
+_LIBRARY = re.compile(
+    r"""mem(cpy|move|set)|(a?(sin|cos|tan)h?|atan2|sincos|exp(2|10|m1)?|log(2|10|1p|b)?|ilogb|pow
+    |sqrt|cbrt|hypot|erfc?|[lt]gamma|ceil|floor|trunc|l{0,2}(round|rint)|roundeven|nearbyint|fabs
+    |fdim|fma|fmax|fmin|fmod|remainder|remquo|modf|frexp|ldexp|scalbl?n|copysign|nan
+    |next(after|toward))[fl]?""",
+    re.VERBOSE,
+)
 _OWN_PARAMETERS = ("workspace", "phase", "tid", "thread_num", "output", "shape")
 
 _PREAMBLE = """\
@@ -64,6 +72,10 @@ def is_function_name(name: str) -> bool:
     return bool(re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name)) and not _RESERVED.fullmatch(name)
 
 
+def is_library_function(name: str) -> bool:
+    return bool(_LIBRARY.fullmatch(name))
+
+
 def header(programs: Mapping[str, tuple[Program, int]], target: str) -> str:
     """Each program comes with the number of its last inputs that are built into the object."""
     declarations = (_declarations(name, *program) for name, program in programs.items())
@@ -71,7 +83,7 @@ def header(programs: Mapping[str, tuple[Program, int]], target: str) -> str:
 
 
 def _declarations(name: str, program: Program, built_in: int) -> str:
-    inputs = program.interface.inputs[: len(program.interface.inputs) - built_in]
+    inputs = program.interface.passed(built_in)
     count, size_names = len(program.outputs), samples.size_names(program)
     outputs = ["out"] if count == 1 else [f"out{number}" for number in range(count)]
     names = _parameter_names([*(x.name for x in inputs), *outputs, *size_names])

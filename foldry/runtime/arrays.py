@@ -133,6 +133,13 @@ def as_tensor(x: Any) -> Any:
     return torch.from_numpy(array)
 
 
+def to_host(x: Any) -> Any:
+    """An array of any library and device, as a NumPy array."""
+    if type(adopt(x)) is DeviceArray:
+        x = x.cpu() if is_tensor(x) else x.get()
+    return np.asarray(adopt(x))
+
+
 def _has_whole_strides(x: Layout) -> bool:
     unit = dtypes.component(x.dtype).itemsize or 1
     return all(
@@ -196,14 +203,52 @@ def _device_layout(
     return layout
 
 
-def is_writable_in_place(x: Any, adopted: Any) -> bool:
+def can_write_directly(given: Sequence[Any], outputs: Sequence[Any], inputs: Sequence[Any]) -> bool:
+    """Whether a launch on `outputs`, which are `given` adopted, would fill those rightly.
+
+    Kernels read and write some elements twice, so an output may overlap nothing.
+    """
+    others = list(inputs)
+    for original, output in zip(given, outputs, strict=True):
+        if not _is_writable_in_place(original, output):
+            return False
+        for other in others:
+            if _may_overlap(output, other):
+                return False
+        others.append(output)
+    return True
+
+
+def _is_writable_in_place(x: Any, adopted: Any) -> bool:
     """Whether writing to `adopt(x)` writes to `x`, and each element to a place of its own."""
     if adopted is x:
         flags = x.flags
         return bool(flags.writeable and flags.forc)
     if is_tensor(x):
-        return False if x.is_cpu else not (x.is_conj() or x.is_neg()) and x.is_contiguous()
+        return not (x.is_conj() or x.is_neg()) and bool(x.is_contiguous())
     return type(adopted) is DeviceArray and bool(x.flags.c_contiguous)
+
+
+def _may_overlap(a: Any, b: Any) -> bool:
+    if type(a) is not type(b):
+        return False
+    if type(a) is np.ndarray:
+        return np.may_share_memory(a, b)
+    (a_low, a_high), (b_low, b_high) = _span(a), _span(b)
+    return a_low < b_high and b_low < a_high
+
+
+def _span(x: DeviceArray) -> tuple[int, int]:
+    shape, strides, dtype, _ = x.layout
+    moves = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    low, high = (sum(extreme(move, 0) for move in moves) for extreme in (min, max))
+    return x.address + low, x.address + high + dtype.itemsize
+
+
+def note_change(x: Any) -> None:
+    """Autograd must hear of a write to a tensor's memory, or it may use a saved one regardless."""
+    if is_tensor(x):
+        sys.modules["torch"].autograd.graph.increment_version(x)
 
 
 def copy_into(outs: Sequence[Any], results: Sequence[Any], casting: Any) -> None:

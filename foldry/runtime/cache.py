@@ -65,15 +65,16 @@ def fetch(name: str, build: Callable[[], bytes]) -> tuple[bytes, bool]:
                 return data, False
     data = build()
     with contextlib.suppress(OSError):
-        write_atomically(_private_folder() / name, _checksum(name, data) + data, mode=0o600)
+        _write(_private_folder() / name, _checksum(name, data) + data)
         if name.startswith("0"):  # listing the folder is slow, so one write in 16 does it
             evict(MOST_BYTES)
     return data, True
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
+def _write(path: Path, data: bytes) -> None:
+    """Privately, and without the wait for the disk of `files.write`: the checksum finds a loss."""
     with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-        (staged := Path(staging, "new")).touch(mode)
+        (staged := Path(staging, "new")).touch(0o600)
         staged.write_bytes(data)
         staged.replace(path)
 

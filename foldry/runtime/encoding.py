@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from foldry import dtypes, sizes
-from foldry.dtypes import DType
 from foldry.runtime.program import (
     Access,
     Argument,
@@ -22,9 +21,9 @@ from foldry.runtime.program import (
 from foldry.spec import Spec
 from foldry.trees import Branch, Fixed, Outline
 
-_DTYPES = {dtype.name: dtype for dtype in dtypes.SUPPORTED}
+DTYPES = {dtype.name: dtype for dtype in dtypes.SUPPORTED}
 _TYPES: dict[str, type] = {kind.__name__: kind for kind in (bool, int, float, complex)}
-_TYPES |= {f"numpy.{name}": dtype.type for name, dtype in _DTYPES.items()}
+_TYPES |= {f"numpy.{name}": dtype.type for name, dtype in DTYPES.items()}
 
 
 def encode_program(program: Program) -> dict[str, Any]:
@@ -64,16 +63,12 @@ def decode_program(data: dict[str, Any]) -> Program:
     )
 
 
-def dtype_named(name: str) -> DType:
-    return _DTYPES[name]
-
-
 def _encode_spec(spec: Spec) -> dict[str, Any]:
     return {"dtype": spec.dtype.name, "shape": list(map(sizes.encode, spec.shape))}
 
 
 def _decode_spec(data: dict[str, Any]) -> Spec:
-    return Spec(map(sizes.decode, data["shape"]), _DTYPES[data["dtype"]])
+    return Spec(map(sizes.decode, data["shape"]), DTYPES[data["dtype"]])
 
 
 def _encode_step(step: Step) -> dict[str, Any]:
@@ -98,7 +93,7 @@ def _decode_step(data: dict[str, Any]) -> Step:
     accesses = (
         Access(
             x["buffer"],
-            _DTYPES[x["dtype"]],
+            DTYPES[x["dtype"]],
             tuple(map(_decode_index, x["indices"])),
             x["part"],
             x["written"],
@@ -167,7 +162,7 @@ def _encode_value(value: Any) -> Any:
     """An argument that is part of the signature, or a key of a dict."""
     if value is None or type(value) in (bool, int, str):
         return value
-    if isinstance(value, np.dtype) and value.name in _DTYPES:
+    if isinstance(value, np.dtype) and value.name in DTYPES:
         return {"dtype": value.name}
     if type(value) is tuple:
         return {"tuple": list(map(_encode_value, value))}
@@ -188,7 +183,7 @@ def _decode_value(data: Any) -> Any:
     if not isinstance(data, dict):
         return data
     if "dtype" in data:
-        return _DTYPES[data["dtype"]]
+        return DTYPES[data["dtype"]]
     if "tuple" in data:
         return tuple(map(_decode_value, data["tuple"]))
     if "type" not in data:

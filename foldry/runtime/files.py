@@ -1,23 +1,27 @@
 """Writing the files that users ask for."""
 
 import contextlib
+import io
 import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+_STAGING = ".foldry-"
+
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that takes the path's place only once it is complete and on the disk."""
-    destination = Path(path).resolve()  # a link stays a link
     try:
-        if destination.exists() and not destination.is_file():  # a pipe or a device
-            with destination.open("wb") as file:
-                yield file
+        if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device
+            with open(path, "wb") as stream:
+                yield (buffer := io.BytesIO())  # since writers may seek
+                stream.write(buffer.getbuffer())
             return
-        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".foldry-") as staging:
+        destination = Path(path).resolve()  # a link stays a link
+        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=_STAGING) as staging:
             with (staged := Path(staging, "new")).open("wb") as file:
                 yield file
                 file.flush()
@@ -25,8 +29,10 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             if destination.exists():
                 staged.chmod(destination.stat().st_mode)
             staged.replace(destination)
-    except OSError as error:  # name the user's file, not the temporary one
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    except OSError as error:
+        if error.filename and _STAGING not in str(error.filename):
+            raise  # it names a file that the user knows, which may be another one
+        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from None
 
 
 def write(path: str | os.PathLike[str], *parts: bytes) -> None:

@@ -2,18 +2,16 @@
 
 import copy
 import inspect
+import io
 import operator
 import os
-import tempfile
 from collections.abc import Callable, Container, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from foldry import trees
 from foldry.runtime import arrays
-from foldry.runtime.arrays import DeviceArray
 from foldry.runtime.dispatch import Dispatcher, Memo, Prepared, sort_leaves
 from foldry.runtime.plan import Plan, Variants, make_plan
 from foldry.runtime.program import Input, Program
@@ -60,6 +58,7 @@ class Module(Dispatcher):
         super().__init__()
         self.program, self.kernels, self.device = program, tuple(kernels), device
         self.captured = tuple(captured)
+        self.passed_inputs = program.interface.passed(len(captured))
         self.__signature__ = _SIGNATURE
         self._launchers = Memo[Callable[..., Any]]()
 
@@ -87,15 +86,21 @@ class Module(Dispatcher):
         return f"<foldry.Module {self.program.interface.name} for {self.target}>"
 
     def __reduce__(self) -> Any:
-        with tempfile.TemporaryDirectory() as folder:
-            self.save(path := Path(folder, "module"))
-            return _unpickle, (path.read_bytes(),)
+        from foldry.runtime import saving
+
+        return _unpickle, (b"".join(saving.encode(self)),)
 
     def __copy__(self) -> "Module":
         return Module(self.program, self.kernels, self.device, self.captured)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Module":
         return Module(self.program, self.kernels, self.device, copy.deepcopy(self.captured, memo))
+
+    def inputs_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """What a call gives the kernels: checked, adopted, and in the order of the trace."""
+        leaves, outline = trees.flatten((args, kwargs), arrays.is_leaf)
+        numbers, _ = self._sort(outline, leaves)
+        return list(map(arrays.adopt, self._checked([leaves[number] for number in numbers])))
 
     def plan(self, examples: Sequence[Any]) -> Plan:
         """For adopted inputs, followed by the outputs if the caller gives those."""
@@ -132,7 +137,7 @@ class Module(Dispatcher):
 
         return call if captured else launch
 
-    def _launcher(self, examples: list[Any]) -> Callable[..., Any]:
+    def _launcher(self, examples: Sequence[Any]) -> Callable[..., Any]:
         key = tuple(map(arrays.signature, examples))
         if (launch := self._launchers.get(key)) is None:
             launch = self.device.launcher(self.program, self.plan(examples), examples)
@@ -155,64 +160,66 @@ class Module(Dispatcher):
         outputs = list(map(arrays.adopt, given))
         if all(type(x) is np.ndarray for x in given) and all(map(operator.is_, given, outputs)):
             return super()._dispatch(args, kwargs)
-        others = {name: x for name, x in kwargs.items() if name != "out"}
-        leaves, outline = trees.flatten((args, others), arrays.is_leaf)
-        inputs = self._checked([leaves[number] for number in self._sort(outline, leaves)[0]])
-        self._write(list(map(arrays.adopt, inputs)), given, outputs)
+        # A prepared call sees only what was adopted, which is not enough to write to these.
+        self._writer(None)(*self.inputs_of(args, kwargs), *outputs, given=given)
+        for x in given:
+            arrays.note_change(x)
         return out
 
     def _has_out(self, names: Container[str]) -> bool:
         return "out" in names and "out" not in _keywords(self.program.interface.arguments).keys
 
-    def _write(self, inputs: Sequence[Any], given: Sequence[Any], outputs: Sequence[Any]) -> None:
-        inputs = [*inputs, *map(arrays.adopt, self.captured)]
-        if not self.program.flags and _can_write_directly(given, outputs, inputs):
-            self._launcher([*inputs, *outputs])(*inputs, *outputs)
-        else:
-            results = self._launcher(inputs)(*inputs)
-            arrays.copy_into(given, [results] if len(given) == 1 else results, casting="equiv")
+    def _writer(self, out: Outline) -> Callable[..., Any]:
+        """A function of adopted inputs and then outputs, whose layouts are the same in each call.
+
+        It fills the outputs, or the arrays `given` that they were adopted from, and returns the
+        former in the shape of `out`.
+        """
+        count, captured = len(self.passed_inputs), self.captured
+        may_raise = bool(self.program.flags)  # and an error must leave the outputs as they were
+        known: Callable[..., Any] | None = None
+
+        def write(*both: Any, given: Sequence[Any] = ()) -> Any:
+            nonlocal known
+            inputs, outputs = both[:count], both[count:]
+            if captured:
+                inputs += tuple(map(arrays.adopt, captured))
+                both = inputs + outputs
+            if may_raise or not arrays.can_write_directly(given or outputs, outputs, inputs):
+                results = self._launcher(inputs)(*inputs)
+                results = [results] if len(outputs) == 1 else results
+                arrays.copy_into(given or outputs, results, casting="equiv")
+            else:
+                if (launch := known) is None or captured:  # those may be reshaped in place
+                    launch = known = self._launcher(both)
+                launch(*both)
+            return outputs[0] if out is None else trees.unflatten(out, iter(outputs))
+
+        return write
 
     def _prepare(self, outline: Outline, leaves: list[Any], adopted: list[Any]) -> Prepared:
         numbers, fixed = self._sort(outline, leaves)
-        specs = self.program.interface.inputs
-        count = len(specs) - len(self.captured)
-        given = [leaves[number] for number in numbers[:count]]
+        expected, count = self.passed_inputs, len(self.passed_inputs)
+        given = [leaves[number] for number in numbers]
         inputs = self._checked(given)
-        if len(numbers) > count:
-            keywords = _keywords(outline)
-            out = keywords.children[keywords.keys.index("out")]
-
-            is_plain = not (self.captured or self.program.flags) and all(
-                map(operator.is_, given, inputs)
-            )
-            launches: list[Callable[..., Any]] = []  # the layouts are the same in every call
-
-            def write(*both: Any) -> Any:
-                outputs = both[count:]
-                if is_plain and _can_write_directly(outputs, outputs, both[:count]):
-                    if not launches:
-                        launches.append(self._launcher(list(both)))
-                    launches[0](*both)
-                else:
-                    self._write(list(map(_converted, both[:count], specs)), outputs, outputs)
-                return outputs[0] if out is None else trees.unflatten(out, iter(outputs))
-
-            return Prepared(write, numbers, fixed)
-        call = self.bind(inputs, self.captured)
+        if len(given) > count:
+            call = self._writer(_keyword(outline, "out"))
+        else:
+            call = self.bind(inputs, self.captured)
         if all(map(operator.is_, given, inputs)):
             return Prepared(call, numbers, fixed)
-        return Prepared(lambda *given: call(*map(_converted, given, specs)), numbers, fixed)
+        return Prepared(
+            lambda *given: call(*map(_converted, given, expected), *given[count:]), numbers, fixed
+        )
 
     def _sort(self, outline: Outline, leaves: list[Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """As `sort_leaves`, with the arrays of `out` after the inputs."""
-        interface, given = self.program.interface, _keywords(outline)
+        interface = self.program.interface
         expected = interface.arguments
-        if self._has_out(given.keys):
+        if self._has_out(_keywords(outline).keys):
             assert isinstance(expected, Branch)
             _, names, values = _keywords(expected)
-            keywords = Branch(
-                dict, (*names, "out"), (*values, given.children[given.keys.index("out")])
-            )
+            keywords = Branch(dict, (*names, "out"), (*values, _keyword(outline, "out")))
             expected = expected._replace(children=(expected.children[0], keywords))
         if (sorted_leaves := sort_leaves(expected, outline, leaves)) is None:
             labels = (_Name(x.name) for x in interface.inputs)
@@ -223,12 +230,13 @@ class Module(Dispatcher):
             )
         return sorted_leaves
 
-    def _checked(self, inputs: list[Any]) -> list[Any]:
-        for x, (name, _, by_value) in zip(inputs, self.program.interface.inputs, strict=False):
+    def _checked(self, given: list[Any]) -> list[Any]:
+        """The inputs that `given` starts with, its numbers converted."""
+        for x, (name, _, by_value) in zip(given, self.passed_inputs, strict=False):
             if by_value != arrays.is_number(x):
                 wanted = "a number" if by_value else "an array"
                 raise TypeError(f"{name} must be {wanted}, not {type(x).__name__}")
-        return list(map(_converted, inputs, self.program.interface.inputs))
+        return list(map(_converted, given, self.passed_inputs))
 
 
 _SIGNATURE = inspect.signature(lambda *args, out=None, **kwargs: None)
@@ -237,18 +245,23 @@ _SIGNATURE = inspect.signature(lambda *args, out=None, **kwargs: None)
 def _unpickle(saved: bytes) -> Module:
     from foldry.runtime import saving
 
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "module")).write_bytes(saved)
-        return saving.load(path)
+    return saving.decode(io.BytesIO(saved), "the pickled module")
 
 
 class _Name(str):
+    """Shows without quotes, even inside a container."""
+
     __repr__ = str.__str__
 
 
 def _keywords(arguments: Outline) -> Branch:
     assert isinstance(arguments, Branch) and isinstance(arguments.children[1], Branch)
     return arguments.children[1]
+
+
+def _keyword(arguments: Outline, name: str) -> Outline:
+    _, names, values = _keywords(arguments)
+    return values[names.index(name)]
 
 
 def _converted(x: Any, expected: Input) -> Any:
@@ -259,34 +272,3 @@ def _converted(x: Any, expected: Input) -> Any:
     if dtype == np.dtype(type(x)) and arrays.fits_a_word(x):
         return x
     return dtype.type(x) if np.result_type(x, dtype) == dtype else x
-
-
-def _can_write_directly(
-    given: Sequence[Any], outputs: Sequence[Any], inputs: Sequence[Any]
-) -> bool:
-    """Kernels read and write some elements twice, so an output may overlap nothing."""
-    others = list(inputs)
-    for original, output in zip(given, outputs, strict=True):
-        if not arrays.is_writable_in_place(original, output):
-            return False
-        for other in others:
-            if _may_overlap(output, other):
-                return False
-        others.append(output)
-    return True
-
-
-def _may_overlap(a: Any, b: Any) -> bool:
-    if type(a) is not type(b):
-        return False
-    if type(a) is np.ndarray:
-        return np.may_share_memory(a, b)
-    (a_low, a_high), (b_low, b_high) = _span(a), _span(b)
-    return a_low < b_high and b_low < a_high
-
-
-def _span(x: DeviceArray) -> tuple[int, int]:
-    shape, strides, dtype, _ = x.layout
-    moves = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    low, high = (sum(extreme(move, 0) for move in moves) for extreme in (min, max))
-    return x.address + low, x.address + high + dtype.itemsize

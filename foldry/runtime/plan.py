@@ -8,16 +8,14 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from foldry import sizes
-from foldry.dtypes import BOOL, UINT8, DType
+from foldry.dtypes import UINT8, DType
 from foldry.runtime import variant
 from foldry.runtime.geometry import Geometry, Loop, loop_form
 from foldry.runtime.native import Word
 from foldry.runtime.program import Access, Argument, Program, Role, Scalar, Step
 from foldry.runtime.variant import Binary
-from foldry.spec import Spec
 
 _ALIGNMENT = 256
-_FLAG = Spec((), BOOL)
 
 
 class Layout(NamedTuple):
@@ -94,9 +92,8 @@ class _Planner:
     ) -> None:
         self.program, self.named = program, named
         self.layouts = dict(enumerate([*inputs, *outputs]))
-        results = [*program.outputs, *[_FLAG] * len(program.flags)]
-        self.specs = dict(enumerate([*results, *program.temporaries], len(inputs)))
-        self.results = range(len(inputs), len(inputs) + len(results))
+        self.specs = program.buffers
+        self.results = range(len(inputs), len(self.specs) - len(program.temporaries))
         for spec, given in zip(program.outputs, outputs, strict=False):
             if given.dtype != spec.dtype:
                 raise TypeError(f"out must have type {spec.dtype}, not {given.dtype}")

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
-from foldry.dtypes import DType
+from foldry.dtypes import BOOL, DType
 from foldry.sizes import Size
 from foldry.spec import Spec
 from foldry.trees import Outline
+
+_FLAG = Spec((), BOOL)
 
 
 class Failure(NamedTuple):
@@ -36,6 +38,10 @@ class Interface:
     inputs: tuple[Input, ...]
     arguments: Outline
     results: Outline
+
+    def passed(self, captured: int) -> tuple[Input, ...]:
+        """The inputs that a caller gives. That many captured arrays follow them."""
+        return self.inputs[: len(self.inputs) - captured]
 
 
 class Role(IntEnum):
@@ -94,3 +100,8 @@ class Program:
     temporaries: tuple[Spec, ...]
     requirements: tuple[tuple[Size, Failure], ...]  # each is raised if its size is negative
     steps: tuple[Step, ...]
+
+    @property
+    def buffers(self) -> list[Spec]:
+        inputs = [each.spec for each in self.interface.inputs]
+        return [*inputs, *self.outputs, *[_FLAG] * len(self.flags), *self.temporaries]

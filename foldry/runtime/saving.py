@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, BinaryIO, Protocol, cast
 
 import numpy as np
 
@@ -35,6 +35,17 @@ class _Savable(Protocol):
 
 
 def save(module: Module, path: str | os.PathLike[str]) -> None:
+    files.write(path, *encode(module))
+
+
+def load(path: str | os.PathLike[str]) -> Module:
+    """Read what `Module.save` wrote. The file holds native code: load only what you would run."""
+    with Path(path).open("rb") as file:
+        return decode(file, str(path))
+
+
+def encode(module: Module) -> tuple[bytes, bytes]:
+    """A file's first line, and the rest."""
     program, blobs = module.program, _Blobs()
     manifest = {"device": _encode_device(module.device)}
     manifest["program"] = encoding.encode_program(program)
@@ -52,12 +63,12 @@ def save(module: Module, path: str | os.PathLike[str]) -> None:
         "captured": [_encode_array(array, blobs) for array in module.captured],
     }
     body = b"".join([json.dumps(manifest | contents).encode(), b"\n", *blobs.places])
-    files.write(path, b"%s%d %s\n" % (_MAGIC, VERSION, _checksum(body)), body)
+    return b"%s%d %s\n" % (_MAGIC, VERSION, _checksum(body)), body
 
 
-def load(path: str | os.PathLike[str]) -> Module:
-    """Read what `Module.save` wrote. The file holds native code: load only what you would run."""
-    manifest, blobs = _read(Path(path))
+def decode(file: BinaryIO, name: str) -> Module:
+    """Errors call the file by `name`."""
+    manifest, blobs = _read(file, name)
     try:
         device = _decode_device(manifest["device"])
         program = encoding.decode_program(manifest["program"])
@@ -67,9 +78,9 @@ def load(path: str | os.PathLike[str]) -> Module:
         ]
         captured = [_decode_array(array, blobs) for array in manifest["captured"]]
     except (LookupError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is not a module that this foldry can read: {error!r}") from None
+        raise ValueError(f"{name} is not a module that this foldry can read: {error!r}") from None
     if isinstance(device, Host) and (lacking := device.lacking()):
-        raise RuntimeError(f"{path} holds code for {device.name}, and this CPU lacks {lacking}")
+        raise RuntimeError(f"{name} holds code for {device.name}, and this CPU lacks {lacking}")
     return Module(program, kernels, device, captured)
 
 
@@ -78,17 +89,16 @@ def is_saved_module(path: Path) -> bool:
         return file.read(len(_MAGIC)) == _MAGIC
 
 
-def _read(path: Path) -> tuple[Any, memoryview]:
-    with path.open("rb") as file:
-        if not (first := _FIRST_LINE.fullmatch(file.readline(200))):
-            raise ValueError(f"{path} is not a saved foldry module, or its start is damaged")
-        if (version := int(first[1])) > VERSION:
-            raise ValueError(
-                f"{path} has format {version}, and this foldry reads up to {VERSION}: upgrade it"
-            )
-        body = file.read()
+def _read(file: BinaryIO, name: str) -> tuple[Any, memoryview]:
+    if not (first := _FIRST_LINE.fullmatch(file.readline(200))):
+        raise ValueError(f"{name} is not a saved foldry module, or its start is damaged")
+    if (version := int(first[1])) > VERSION:
+        raise ValueError(
+            f"{name} has format {version}, and this foldry reads up to {VERSION}: upgrade it"
+        )
+    body = file.read()
     if version < 1 or first[2] != _checksum(body):
-        raise ValueError(f"{path} is damaged: its contents do not match its checksum")
+        raise ValueError(f"{name} is damaged: its contents do not match its checksum")
     end = body.index(b"\n")
     return json.loads(body[:end]), memoryview(body)[end + 1 :]
 
@@ -166,17 +176,10 @@ def _decode_variant(data: dict[str, Any], blobs: memoryview) -> PortableVariant:
 
 
 def _encode_array(captured: Any, blobs: _Blobs) -> dict[str, Any]:
-    array = on_host(captured)
+    array = arrays.to_host(captured)
     return {"dtype": array.dtype.name, "shape": array.shape, "data": blobs.add(array.tobytes())}
 
 
 def _decode_array(data: dict[str, Any], blobs: memoryview) -> Any:
-    flat = np.frombuffer(blobs[slice(*data["data"])], encoding.dtype_named(data["dtype"]))
+    flat = np.frombuffer(blobs[slice(*data["data"])], encoding.DTYPES[data["dtype"]])
     return flat.reshape(data["shape"]).copy()  # aligned, and free of the rest of the file
-
-
-def on_host(x: Any) -> Any:
-    """An array of any library and device, as a NumPy array."""
-    if type(arrays.adopt(x)) is arrays.DeviceArray:
-        x = x.cpu() if arrays.is_tensor(x) else x.get()
-    return np.asarray(arrays.adopt(x))

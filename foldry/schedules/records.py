@@ -74,7 +74,9 @@ def read(path: Path, schedule_type: type) -> Any:
     for name, value in fields.items():
         if name not in defaults:
             raise ValueError(f"a {schedule_type.__name__} has no field {name!r}")
-        if type(defaults[name]) in (int, str, tuple) and type(value) is not type(defaults[name]):
+        kind = type(defaults[name])
+        is_flag = kind is bool and type(value) is int  # a rule may leave 0 for False
+        if kind in (bool, int, str, tuple) and type(value) is not kind and not is_flag:
             raise TypeError(f"{name} must be like {defaults[name]!r}, not {value!r}")
     return schedule_type(**fields)
 

@@ -8,7 +8,6 @@ import numpy as np
 from foldry import trees
 from foldry.dtypes import HALVES
 from foldry.runtime import arrays
-from foldry.runtime.saving import on_host
 
 # How far apart, in roundings of the largest value, two orders of summing may leave a result.
 _ROUNDINGS = 512
@@ -16,7 +15,7 @@ _HALF_ROUNDINGS = 2  # 16-bit floats are summed in float32 and rounded once
 
 
 def flat_results(results: Any) -> list[Any]:
-    return [on_host(x) for x in trees.flatten(results, arrays.is_array)[0]]
+    return [arrays.to_host(x) for x in trees.flatten(results, arrays.is_array)[0]]
 
 
 def agree(actual: Any, expected: Any) -> bool:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from tqdm import tqdm
@@ -42,15 +42,10 @@ def tune(
     if not 0 <= seconds < math.inf:
         raise ValueError(f"seconds must be a finite number from 0 up, not {seconds}")
     deadline = time.monotonic() + seconds
-    leaves, outline = trees.flatten((args, kwargs), arrays.is_leaf)
+    leaves, _ = trees.flatten((args, kwargs), arrays.is_leaf)
     on_gpu = any(type(arrays.adopt(x)) is arrays.DeviceArray for x in leaves)
     resolved = resolve(target or ("cuda" if on_gpu else "cpu"))
-    checked = pipeline.lazy_module(graph, resolved)
-    checked(*args, **kwargs)  # refuses wrong arguments as any call does
-    fixed = dispatch.fixed_leaves(graph.interface.arguments, outline, leaves) or ()
-    inputs = [x for number, x in enumerate(leaves) if number not in fixed]
-
-    session = _Session(checked, resolved, [arrays.adopt(x) for x in (*inputs, *graph.captured)])
+    session = _Session(pipeline.lazy_module(graph, resolved), resolved, args, kwargs)
     try:
         session.run(deadline)
     finally:
@@ -63,10 +58,13 @@ def tune(
 class _Session:
     """Tunes a module's kernels one after another. Each trial runs and times the whole module."""
 
-    def __init__(self, module: Module, target: Target, examples: Sequence[Any]) -> None:
-        self.program, self.target, self.examples = module.program, target, examples
+    def __init__(
+        self, module: Module, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.program, self.target = module.program, target
+        self.examples = [*module.inputs_of(args, kwargs), *map(arrays.adopt, module.captured)]
         self.kernels = [kernel for kernel in module.kernels if isinstance(kernel, FusedKernel)]
-        self.layouts = list(map(arrays.layout_of, examples))
+        self.layouts = list(map(arrays.layout_of, self.examples))
         # Kernels that would share a record are tuned as one. An empty one has no loops.
         self.groups: defaultdict[records.Key, list[int]] = defaultdict(list)
         self.loops: dict[int, Geometry] = {}
@@ -105,7 +103,7 @@ class _Session:
                 self._tune(key, now + (deadline - now) * share, on_trial)
                 del weights[key]
 
-    def _tune(self, key: records.Key, deadline: float, on_trial: Any) -> None:
+    def _tune(self, key: records.Key, deadline: float, on_trial: Callable[[Trial], None]) -> None:
         group = self.groups[key]
         kernel, geometry = self.kernels[group[0]], self.loops[group[0]]
         default = kernel.pinned

@@ -58,6 +58,15 @@ def test_out_may_be_the_input_itself_or_none():
     assert x[0] == 100
 
 
+def test_out_beside_a_captured_array_and_a_converted_number(repeated):
+    weights = np.arange(40, dtype="float32")
+    module = foldry.compile(foldry.trace(lambda x, s: x * weights[::-1] * s, weights, 1.0))
+    x, expected = np.ones(40, "f"), weights[::-1] * 2
+    for out in (np.zeros(40, "f"), np.zeros(40, ">f4")):
+        np.testing.assert_array_equal(repeated(module, x, 2, out=out), expected)
+    np.testing.assert_array_equal(module(x, 2, out=weights), expected)
+
+
 def test_several_outs(square):
     both = foldry.compile(foldry.trace(lambda x: (x.sum(), x.argmax(1)), square))
     for _ in range(3):

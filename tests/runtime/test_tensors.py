@@ -65,10 +65,17 @@ def test_out(matrix):
     x = torch.from_numpy(matrix)
     module = foldry.compile(foldry.trace(lambda x: x.sum(1), x))
     for fn in (module, lambda x, out: foldry.sum(x, 1, out=out)):
-        out = torch.zeros(12)[::2]
-        assert fn(x, out=out) is out
-        torch.testing.assert_close(out, x.sum(1))
-        assert out._version > 0  # or autograd would not see that a saved tensor has changed
+        for out in (torch.zeros(12)[::2], torch.zeros(6)):
+            assert fn(x, out=out) is out
+            torch.testing.assert_close(out, x.sum(1))
+            assert out._version > 0  # or autograd would not see that a saved tensor has changed
+
+
+def test_an_out_that_is_the_input_or_is_conjugated():
+    z = torch.arange(100) * (1 + 2j)
+    module, expected = foldry.compile(foldry.trace(lambda z: z[::-1] * 2, z)), z.flip(0) * 2
+    for out in (torch.zeros_like(z).conj(), z):
+        torch.testing.assert_close(module(z, out=out), expected)
 
 
 def test_a_captured_tensor_that_is_given_other_memory(repeated):

@@ -1,3 +1,5 @@
+import io
+import os
 import sys
 from pathlib import Path
 
@@ -53,6 +55,14 @@ def test_compile_and_run_a_function(foldry):
     foldry("run m.foldry x.npy -2 -o y.npy")
     np.testing.assert_array_equal(np.load("y.npy"), -2 * X.sum(1), strict=True)
     assert foldry("run k.py:total x.npy --constant axis=[0,1]") == "66.0\n"
+
+
+def test_a_result_can_go_down_a_pipe(foldry):
+    reading, writing = os.pipe()
+    with open(reading, "rb") as pipe:
+        with open(writing, "wb"):
+            foldry(f"run k.py:total x.npy -o /dev/fd/{writing}")
+        np.testing.assert_array_equal(np.load(io.BytesIO(pipe.read())), X.sum(1))
 
 
 def test_several_results(foldry):

@@ -212,6 +212,8 @@ def test_two_exports_link_into_one_program(tool, tmp_path):
     [
         (["a b"], "k.o", "cannot be the name of a C function"),
         (["float"], "k.o", "cannot be the name of a C function"),
+        (["fmodf"], "k.o", "would replace the C library's function"),
+        (["exp"], "k.o", "would replace the C library's function"),
         (["k", "k_phases"], "k.o", "would be called k_phases"),
         (["k"], "k.h", "must end in .o"),
     ],
@@ -220,3 +222,10 @@ def test_refusals_write_nothing(names, file, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         export_c(dict.fromkeys(names, trace(np.sum, Spec((4,)))), tmp_path / file)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_header_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "k.h").mkdir()
+    with pytest.raises(IsADirectoryError, match=r"k\.h"):
+        export_c(trace(np.sum, Spec((4,))), tmp_path / "k.o")
+    assert not (tmp_path / "k.o").exists()

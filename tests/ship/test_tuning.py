@@ -184,6 +184,17 @@ def test_bad_arguments_and_empty_work():
     assert tune(trace(row_means, Spec(("n", 1000))), X[:0]).tuning.trials == []
 
 
+def test_it_takes_any_call_that_the_module_would(fastest):
+    def weighted(*, x, w, scale):
+        return (x * w).sum(1) * scale
+
+    graph = trace(weighted, x=X, w=X[0], scale=1.0)
+    module = tune(graph, scale=2, w=X[0], x=X, out=np.empty(64, "f"), seconds=0)
+    assert module.tuning.trials[0].outcome == "default"
+    with pytest.raises(ValueError, match="x must have shape"):
+        tune(graph, scale=2, x=X[0], w=X, seconds=0)
+
+
 def test_concurrent_writers_lose_nothing():
     def write_and_read(number):
         key = records.Key("cpu", "machine", f"kernel {number % 5}", "bucket")
@@ -203,6 +214,7 @@ def test_concurrent_writers_lose_nothing():
         '{"version": 2, "schedule": {}}',
         '{"version": 1, "schedule": {"lanes": 3}}',
         '{"version": 1, "schedule": {"strip": 2.5}}',
+        '{"version": 1, "schedule": {"prefetch": {}}}',
         '{"version": 1, "schedule": {"colour": 1}}',
     ],
 )
