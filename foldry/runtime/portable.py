@@ -111,14 +111,16 @@ def _fits(candidate: PortableVariant, geometry: Geometry) -> bool:
     return all(sizes.evaluate(need, words) >= 0 for need in candidate.needs)
 
 
-def _distance(candidate: PortableVariant, geometry: Geometry) -> tuple[int, int]:
-    """Among equals, the variant that knows more strides has the faster loads."""
+def _distance(candidate: PortableVariant, geometry: Geometry) -> tuple[int, ...]:
+    """Short of a match in size, reading whole vectors matters most. Ties go to known strides."""
     actual = magnitudes(geometry)
-    apart = (
+    apart = min(
         sum(abs(a - b) for a, b in zip(sample, actual, strict=True))
         for sample in candidate.chosen_for
     )
-    return min(apart), _unknown_strides(candidate.facts)
+    main = max(range(len(geometry.offsets)), key=geometry.footprint)
+    is_contiguous = any(loop.strides[main] in (1, -1) for loop in candidate.facts.loops)
+    return apart > 0, not is_contiguous, apart, _unknown_strides(candidate.facts)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,10 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from foldry import sizes
-from foldry.runtime.geometry import Geometry
+from foldry.runtime.geometry import SHORT, Geometry
 from foldry.runtime.plan import Layout, make_plan
 from foldry.runtime.program import Program
 from foldry.runtime.variant import Binary
@@ -14,9 +15,12 @@ from foldry.runtime.variant import Binary
 _LADDER = (1, 3, 64, 2**11, 2**20)
 _MOST_ELEMENTS = 2**27
 _HUGE = 2**31  # needs 64-bit indices
-_TRANSPOSED = 512
+_VIEW_SIZE = 512  # views get far fewer sizes, since each may cost a compile
+_ODD_STEP = 67  # no target compiles in a stride this long, so its code then takes any
 # Further names repeat the values of these. One kernel rarely sees more, and the grid stays small.
 _INDEPENDENT = 4
+
+_Steps: TypeAlias = Callable[[Sequence[int]], list[int]]  # from a shape to strides, in elements
 
 
 def size_names(program: Program) -> list[str]:
@@ -36,25 +40,70 @@ def named_sizes(program: Program) -> Iterator[dict[str, int]]:
     )
     for point in dict.fromkeys([*grid, *huge]):
         named = dict(zip(names, itertools.cycle(point)))
-        if all(sizes.evaluate(margin, named) >= 0 for margin, _ in program.requirements):
+        if _accepts(program, named):
             yield named
 
 
-def dense_inputs(program: Program, named: Mapping[str, int], order: str = "C") -> list[Layout]:
+def _accepts(program: Program, named: Mapping[str, int]) -> bool:
+    return all(sizes.evaluate(margin, named) >= 0 for margin, _ in program.requirements)
+
+
+def dense_inputs(program: Program, named: Mapping[str, int]) -> list[Layout]:
+    return _inputs(program, named, _in_c_order)
+
+
+def _inputs(program: Program, named: Mapping[str, int], steps: _Steps) -> list[Layout]:
     layouts = []
-    for each in program.interface.inputs:
-        shape = tuple(sizes.evaluate(size, named) for size in each.spec.shape)
-        inner = (shape[axis + 1 :] if order == "C" else shape[:axis] for axis in range(len(shape)))
-        strides = tuple(math.prod(axes) * each.spec.dtype.itemsize for axes in inner)
-        layouts.append(Layout(shape, strides, each.spec.dtype))
+    for _, spec, _ in program.interface.inputs:
+        shape = tuple(sizes.evaluate(size, named) for size in spec.shape)
+        strides = tuple(step * spec.dtype.itemsize for step in steps(shape))
+        layouts.append(Layout(shape, strides, spec.dtype))
     return layouts
 
 
+def _in_c_order(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _transposed(shape: Sequence[int]) -> list[int]:
+    return _in_c_order(shape[::-1])[::-1]
+
+
+def _cropped(shape: Sequence[int]) -> list[int]:
+    """No two loops merge."""
+    return _in_c_order([size + _ODD_STEP for size in shape])
+
+
+def _stepped(shape: Sequence[int]) -> list[int]:
+    """Nor is any loop contiguous."""
+    return [step * _ODD_STEP for step in _cropped(shape)]
+
+
+def _reversed(shape: Sequence[int]) -> list[int]:
+    steps = _cropped(shape)
+    return steps[:-1] + [-step for step in steps[-1:]]
+
+
 def sample_geometries(program: Program) -> list[list[Geometry]]:
-    """For each kernel, its loops at all the sample sizes, and at one size in Fortran order."""
+    """For each kernel, its loops at all the sample sizes in C order, and at a few in views."""
     inputs = [dense_inputs(program, named) for named in named_sizes(program)]
-    inputs.append(dense_inputs(program, dict.fromkeys(size_names(program), _TRANSPOSED), "F"))
+    for named, steps in _views(size_names(program)):
+        if _accepts(program, named):
+            inputs.append(_inputs(program, named, steps))
     return geometries(program, inputs)
+
+
+def _views(names: Sequence[str]) -> Iterator[tuple[dict[str, int], _Steps]]:
+    views = (_transposed, _cropped, _stepped, _reversed)
+    for steps in views:
+        yield dict.fromkeys(names, _VIEW_SIZE), steps
+    # With a short axis the lanes must run along another. Beside many elements, the rules write the
+    # short one out. Beside few they do not, and that code serves every length that is too short.
+    shorts = [*((steps, 3, 2**20) for steps in views), (_stepped, 5, 2**8)]
+    for name in (names[0], names[-1]) if len(names) > 1 else ():
+        for steps, short, elements in shorts:
+            others = max(round(elements ** (1 / (len(names) - 1))), SHORT + 1)
+            yield dict.fromkeys(names, others) | {name: short}, steps
 
 
 def geometries(program: Program, inputs: Sequence[Sequence[Layout]]) -> list[list[Geometry]]:

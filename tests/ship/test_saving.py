@@ -92,6 +92,43 @@ def test_dense_inputs_of_any_size_get_scheduled_code(saved, shape, split):
     assert (len(binary.passes) > 1) == split
 
 
+VIEWS = {
+    "dense": lambda n, m: np.empty((n, m), "f"),
+    "transposed": lambda n, m: np.empty((m, n), "f").T,
+    "cropped": lambda n, m: np.empty((n, m + 9), "f")[:, :m],
+    "stepped": lambda n, m: np.empty((n, 2 * m), "f")[:, ::2],
+    "reversed": lambda n, m: np.empty((n, m), "f")[:, ::-1],
+}
+
+
+def is_vectorised(module, x):
+    (launch,) = module.plan([x]).launches
+    return "lanes=1," not in launch.schedule
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_common_views_and_short_axes_get_vectorised_code(saved, view):
+    module = load(saved)
+    for shape in [(1000, 300), (40, 50), *((50_000, n) for n in (2, 3, 4, 7, 12)), (3, 50_000)]:
+        assert is_vectorised(module, VIEWS[view](*shape)), shape
+
+
+@pytest.mark.parametrize("fn", [np.sum, np.negative])
+def test_so_do_views_whose_loops_would_merge_in_a_dense_array(fn, tmp_path):
+    module = round_trip(trace(fn, Spec(("rows", "columns"))), tmp_path)
+    for view in VIEWS.values():
+        x = view(300, 200)
+        x[...] = np.random.default_rng(5).integers(-9, 9, x.shape)
+        assert is_vectorised(module, x)
+        np.testing.assert_array_equal(module(x), fn(x))
+
+
+def test_whole_vectors_count_for_more_than_a_similar_size(saved):
+    module = load(saved)
+    (launch,) = module.plan([VIEWS["transposed"](12, 20_000)]).launches
+    assert "vector='kept'" in launch.schedule
+
+
 def test_the_signature_and_captured_arrays_are_kept(tmp_path):
     Result = collections.namedtuple("Result", "total extra")
     weights = np.arange(4, dtype=np.float32)[::-1]
