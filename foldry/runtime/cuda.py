@@ -26,19 +26,7 @@ class Gpu:
 
     name: str
 
-    def launcher(self, program: Program, plan: Plan, examples: Sequence[Any]) -> Callable[..., Any]:
-        return self._launcher(program, plan, examples)
-
-    def timer(self, program: Program, plan: Plan, examples: Sequence[Any]) -> Callable[[], float]:
-        launcher, repeats = self._launcher(program, plan, examples), 8
-
-        def work() -> None:
-            for _ in range(repeats):
-                launcher(*examples)
-
-        return lambda: launcher.driver.seconds(work, launcher.library.stream()) / repeats
-
-    def _launcher(self, program: Program, plan: Plan, examples: Sequence[Any]) -> "Launcher":
+    def launcher(self, program: Program, plan: Plan, examples: Sequence[Any]) -> "Launcher":
         first = _common_place(program, examples)
         driver = cuda_driver.device(first.device)
         # A cubin runs on later minor versions of its architecture, and on nothing else.
@@ -49,6 +37,15 @@ class Gpu:
             )
         return Launcher(program, plan, examples, driver, library_of(first))
 
+    def timer(self, program: Program, plan: Plan, examples: Sequence[Any]) -> Callable[[], float]:
+        launcher, repeats = self.launcher(program, plan, examples), 8
+
+        def work() -> None:
+            for _ in range(repeats):
+                launcher(*examples)
+
+        return lambda: launcher.driver.seconds(work, launcher.library.stream()) / repeats
+
 
 def device_named(name: str) -> Gpu:
     return Gpu(name)
@@ -57,15 +54,14 @@ def device_named(name: str) -> Gpu:
 def _common_place(program: Program, examples: Sequence[Any]) -> DeviceArray:
     """One of the arrays, which must all be on one GPU. Captured ones may be on the host."""
     interface, counter = program.interface, itertools.count()
-    trees.unflatten(interface.arguments, counter)
+    trees.unflatten(interface.arguments, counter)  # counts the inputs that the caller gives
     captured = range(next(counter), len(interface.inputs))
     names = itertools.chain((each.name for each in interface.inputs), itertools.repeat("out"))
     places: dict[str, tuple[str, Any]] = {}
     for number, (name, x) in enumerate(zip(names, examples, strict=False)):
         if type(x) is DeviceArray:
-            places.setdefault(
-                f"GPU {x.device} ({type(x.owner).__module__.partition('.')[0]})", (name, x)
-            )
+            library = "torch" if arrays.is_tensor(x.owner) else "cupy"
+            places.setdefault(f"GPU {x.device} ({library})", (name, x))
         elif not arrays.is_number(x) and number not in captured:
             places.setdefault("the CPU", (name, x))
     if len(places) > 1:
@@ -82,9 +78,9 @@ def _common_place(program: Program, examples: Sequence[Any]) -> DeviceArray:
 
 
 def _queuer(
-    driver: cuda_driver.Device, launches: Sequence[Launch], words: int
+    driver: cuda_driver.Device, launches: Sequence[Launch], count: int
 ) -> Callable[..., Any]:
-    """A function from a call's `words` and then its stream to the status of each pass."""
+    """A function from a call's `count` words and then its stream to the driver's status."""
     jobs: list[native.Job] = []
     for launch in launches:
         for each, blocks, threads in zip(
@@ -94,21 +90,26 @@ def _queuer(
                 raise ValueError(
                     f"a kernel can have {MOST_BLOCKS:,} blocks, and this needs {blocks:,}"
                 )
-            function = driver.function(launch.binary.code, each.symbol)
-            fields = [
-                *map(Word, (*driver.for_native_code, function, blocks, threads)),
-                Word(0, words),
-                Word(8 * len(jobs), words + 1),
-                Word(len(each.words)),
-                *(launch.words[name] for name in each.words),
-            ]
-            jobs.append(native.Job(native.address_of(cuda_launch.QUEUE), 1, 1, 1, fields))
-    statuses = native.allocator((len(jobs),), (8,), INT64)
+            header = cuda_launch.Header(
+                function=Word(driver.function(launch.binary.code, each.symbol)),
+                blocks=Word(blocks),
+                threads=Word(threads),
+                stream=Word(0, argument=count),
+                status=Word(0, argument=count + 1),
+                arity=Word(len(each.words)),
+            )
+            own = (launch.words[name] for name in each.words)
+            words = [*map(Word, driver.for_native_code), *header, *own]
+            queue = native.address_of(cuda_launch.QUEUE)
+            jobs.append(native.Job(queue, tasks=1, threads=1, slice=1, words=words))
+    new_status = np.zeros((), INT64).copy
     # Without the GIL, since the driver waits when its queue is full.
-    return native.runner(jobs, True, [statuses], native.only_result())
+    return native.runner(jobs, True, [new_status], native.only_result())
 
 
 class Launcher:
+    """Allocates and queues one plan. With FOLDRY_DEBUG it waits for each kernel, to time it."""
+
     def __init__(
         self,
         program: Program,
@@ -147,9 +148,8 @@ class Launcher:
         return allocated[0] if count == 1 and allocated else allocated[:count]
 
     def _run(self, queue: Callable[..., Any], words: list[Any]) -> None:
-        for status in queue(*words).tolist():
-            if status:
-                raise self.driver.launch_error(status)
+        if status := queue(*words):
+            raise self.driver.launch_error(int(status))
 
     def _upload(self, x: Any, stream: int, uploads: list[Any]) -> int:
         """The address of a copy of a captured host array."""

@@ -26,7 +26,8 @@ def call(function: str, *args: Any) -> Any:
 
 
 def _error(function: str, status: int) -> Exception:
-    name = bindings("driver").CUresult(status).name
+    names = {int(known): known.name for known in bindings("driver").CUresult}
+    name = names.get(status, f"error {status}")  # the driver may be newer than the bindings
     kind = MemoryError if name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
     return kind(f"{function} failed with {name}")
 
@@ -56,12 +57,8 @@ class Device:
     @property
     def bandwidth(self) -> float:
         """In bytes a second: two transfers a clock, which is given in kHz."""
-        return (
-            2e3
-            * self._attribute("MEMORY_CLOCK_RATE")
-            * self._attribute("GLOBAL_MEMORY_BUS_WIDTH")
-            / 8
-        )
+        bus_bytes = self._attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+        return 2e3 * self._attribute("MEMORY_CLOCK_RATE") * bus_bytes
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(bindings("driver").CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -88,6 +85,7 @@ class Device:
 
     @functools.cached_property
     def for_native_code(self) -> Driver:
+        """With flags of 0, stream 0 is the legacy default stream, as it is to torch and CuPy."""
         names = (name.encode() for name in Driver._fields[:-1])
         functions = (call("cuGetProcAddress", name, _API_VERSION, 0) for name in names)
         return Driver._make([*functions, int(self._context)])

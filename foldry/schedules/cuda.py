@@ -1,7 +1,7 @@
 """The GPU's schedule record, and the passes that it makes of a kernel."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -110,15 +110,16 @@ def blocks_per_chunk(nest: Nest, loops: Assignment, schedule: CudaSchedule) -> S
 
 
 def loop_facts(geometry: Geometry, schedule: CudaSchedule) -> tuple[LoopFacts, ...]:
-    lane, flat = (
-        assign_geometry(geometry, schedule).lane,
-        flattened_loops(geometry, schedule.flatten),
-    )
+    """Compile in only the strides that change the accesses, so that other sizes share the code."""
+    lane = assign_geometry(geometry, schedule).lane
+    flat = flattened_loops(geometry, schedule.flatten)
     loops = []
     for number, (role, extent, strides) in enumerate(geometry.loops):
-        known = range(role != Role.KEPT)
-        if number in flat or number == lane:
-            known = range(SHORT + 1 if flat and number == lane else 2)
+        known: Container[int] = () if role == Role.KEPT else (0,)
+        if flat and number == lane:  # it steps over the flattened loops
+            known = range(SHORT + 1)
+        elif number in flat or number == lane:
+            known = (0, 1)
         fixed = tuple(stride if stride in known else None for stride in strides)
         loops.append(LoopFacts(int(role), extent if number in flat else None, fixed))
     return tuple(loops)
@@ -184,6 +185,7 @@ def passes(
         most=sizes.product(nest.loops[n].extent for n in nest.of(Role.REDUCED)) // schedule.grain,
         multiple=multiple,
     )
+    # Merge chunks across the columns if a whole warp lay that way, and else along the chunks.
     wide = schedule.vector == "kept" and schedule.threads >= schedule.team * WARP
     merge = CudaSchedule("kept", 1, team=32) if wide else CudaSchedule("reduced", 1, team=256)
     return (

@@ -20,6 +20,9 @@ BLOCKS = 4096  # what a split of rows aims at
 COLUMN_BLOCKS = 1056  # one wave on an H100: with 4096, the states of a variance cost 10% more
 RESIDENT_VALUES = 32  # of a row, in one thread's registers
 
+# Right for any sizes, strides and alignment.
+GENERAL = CudaSchedule("kept", lanes=1, team=1, unroll=1)
+
 
 def _round_up(at_least: float) -> int:
     """To a power of two."""
@@ -28,6 +31,14 @@ def _round_up(at_least: float) -> int:
 
 def _instructions(about: Profile) -> int:
     return max(about.instructions, 1)
+
+
+def _is_nested(geometry: Geometry) -> bool:
+    return len(geometry.roles) > 2
+
+
+def _is_read_again(about: Profile) -> bool:
+    return about.stages + about.maps > 1
 
 
 def default(kernel: Kernel, geometry: Geometry) -> CudaSchedule:
@@ -61,14 +72,14 @@ def _layout(kernel: Kernel, geometry: Geometry, main: int, about: Profile) -> Cu
     large = math.prod(loop.extent for loop in loops) >= SPECIALISE_FROM
     moving = [loop for loop in loops if loop.strides[main] and loop.role <= Role.REDUCED]
     moving.sort(key=lambda loop: abs(loop.strides[main]))
-    flatten: tuple[Loops, ...] = ("nested",) if large and len(geometry.roles) > 2 else ()
-    short = large and len(moving) > 1 and moving[0].extent <= (16 if moving[0].role else 7)
-    if short and moving[0].extent * _instructions(about) * 4 <= MOST_FLATTENED:
-        flatten += ("reduced" if moving.pop(0).role else "kept",)
+    flatten: tuple[Loops, ...] = ("nested",) if large and _is_nested(geometry) else ()
+    if large and len(moving) > 1 and _is_worth_flattening(moving[0], about):
+        flatten += ("kept" if moving.pop(0).role == Role.KEPT else "reduced",)
     columns = large and not flatten and _has_short_columns(geometry, moving, about)
     flatten = ("reduced",) if columns else flatten
-    schedule = CudaSchedule("reduced" if moving and moving[0].role else "kept", flatten=flatten)
-    if len(geometry.roles) > 2 and geometry.count(Role.KEPT) >= 8 * WARP:
+    along_rows = bool(moving) and moving[0].role == Role.REDUCED
+    schedule = CudaSchedule("reduced" if along_rows else "kept", flatten=flatten)
+    if _is_nested(geometry) and geometry.count(Role.KEPT) >= 8 * WARP:
         schedule = replace(schedule, vector="kept")  # what only the rows change is then shared
     schedule = fit(replace(schedule, lanes=1), kernel, geometry)
 
@@ -79,34 +90,37 @@ def _layout(kernel: Kernel, geometry: Geometry, main: int, about: Profile) -> Cu
         lanes = min(full, power_of_two(2 * RESIDENT_VALUES / copies))
     elif copies > 1:  # as few as make whole accesses, but enough to keep two in flight
         lanes = max(full // math.gcd(full, copies), _round_up(2 * full / copies))
-    if len(geometry.roles) > 2:
+    if _is_nested(geometry):
         lanes = 2 if copies == 1 or copies > 16 else 4 if copies > 4 else 8
         schedule = replace(schedule, threads=128)
     lanes = min(lanes, 16, power_of_two(MOST_FLATTENED / copies / _instructions(about)))
     schedule = fit(replace(schedule, lanes=lanes), kernel, geometry)
-    if copies == 1 and assign_geometry(geometry, schedule).reduced and len(geometry.roles) == 2:
+    if copies == 1 and assign_geometry(geometry, schedule).reduced and not _is_nested(geometry):
         # Steps that cannot be one access are better given to neighbouring threads.
         schedule = replace(schedule, lanes=min(schedule.lanes, schedule.widths[main]))
     return schedule
 
 
+def _is_worth_flattening(loop: Loop, about: Profile) -> bool:
+    longest = 7 if loop.role == Role.KEPT else 16
+    return loop.extent <= longest and loop.extent * _instructions(about) * 4 <= MOST_FLATTENED
+
+
 def _has_short_columns(geometry: Geometry, moving: list[Loop], about: Profile) -> bool:
     """Whether a thread could keep whole columns in registers, which several passes read."""
     short = len(geometry.of(Role.REDUCED)) == 1 and geometry.count(Role.REDUCED) <= SHORT
-    return short and bool(moving) and not moving[0].role and about.stages + about.maps > 1
+    return short and bool(moving) and moving[0].role == Role.KEPT and _is_read_again(about)
 
 
 def _unroll(schedule: CudaSchedule, geometry: Geometry, about: Profile, itemsize: int) -> int:
     """Enough to keep the memory busy. Columns get fewer threads, so each must load more."""
-    flattened = flattened_loops(geometry, schedule.flatten)
-    values = schedule.lanes * steps(geometry, flattened)
-    wanted = (64 if schedule.vector == "reduced" else 256) / (values * itemsize)
-    if len(geometry.roles) > 2:  # arithmetic, not memory, is the limit
+    values = schedule.lanes * steps(geometry, flattened_loops(geometry, schedule.flatten))
+    bytes_in_flight, most = (64, 8) if schedule.vector == "reduced" else (256, 16)
+    wanted = bytes_in_flight / (values * itemsize)
+    if _is_nested(geometry):  # arithmetic, not memory, is the limit
         wanted = 4
-    most = min(
-        8 if schedule.vector == "reduced" else 16, MOST_FLATTENED / (values * _instructions(about))
-    )
-    return min(_round_up(wanted), power_of_two(most))
+    affordable = MOST_FLATTENED / (values * _instructions(about))
+    return min(_round_up(wanted), power_of_two(min(most, affordable)))
 
 
 def _along_rows(
@@ -116,32 +130,14 @@ def _along_rows(
     rows = steps(geometry, loops.kept)
     extent = geometry.loops[loops.lane].extent
     vectors = math.ceil(extent / schedule.lanes)
-    unroll = _unroll(schedule, geometry, about, itemsize)
-    one_loop = (
-        len(geometry.of(Role.REDUCED)) == 1 and len(geometry.roles) == 2 and not schedule.flatten
-    )
-    reused = about.stages + about.maps > 1
-    if (
-        one_loop
-        and not reused
-        and extent * itemsize <= 128
-        and schedule.lanes * itemsize < ACCESS_BYTES
-    ):
-        return replace(
-            schedule, threads=128, team=2, unroll=8
-        )  # more would spend their time merging
-    if one_loop and extent % schedule.lanes == 0:
-        most = min(RESIDENT_VALUES // schedule.lanes, 16)
-        slots = min(most, max(4, 32 // (schedule.lanes * itemsize)), _round_up(vectors / 4))
-        slots = most if vectors > 256 * slots else slots
-        team = _round_up(vectors / slots)
-        if about.chained and slots >= 4 and 4 * vectors <= 3 * team * slots:
-            slots = slots * 3 // 4  # an idle slot costs its arithmetic all the same
-        if team <= (1024 if reused and rows >= 64 else 256) and slots * _instructions(about) <= 800:
-            return replace(
-                schedule, threads=max(team, 128), team=team, unroll=slots, rows="resident"
-            )
+    if len(geometry.of(Role.REDUCED)) == 1 and not _is_nested(geometry) and not schedule.flatten:
+        has_narrow_loads = schedule.lanes * itemsize < ACCESS_BYTES
+        if has_narrow_loads and extent * itemsize <= 128 and not _is_read_again(about):
+            return replace(schedule, threads=128, team=2, unroll=8)  # more would mostly merge
+        if resident := _resident(schedule, rows, extent, about, itemsize):
+            return resident
 
+    unroll = _unroll(schedule, geometry, about, itemsize)
     outer = len(loops.reduced) > 1 and vectors <= 256
     team = min(_round_up(vectors if outer else vectors / (4 * unroll)), 256)
     if not outer and rows < ENOUGH_BLOCKS:
@@ -149,6 +145,25 @@ def _along_rows(
     schedule = replace(schedule, team=team, unroll=unroll, outer=outer)
     blocks = rows * team / schedule.threads
     return _split_if_few(schedule, blocks, BLOCKS, geometry, team * schedule.lanes)
+
+
+def _resident(
+    schedule: CudaSchedule, rows: int, extent: int, about: Profile, itemsize: int
+) -> CudaSchedule | None:
+    """A team that holds its row in registers, a few vectors (slots) to each thread, if one can."""
+    vectors, ragged = divmod(extent, schedule.lanes)
+    if ragged:
+        return None
+    most = min(RESIDENT_VALUES // schedule.lanes, 16)
+    slots = min(most, max(4, 32 // (schedule.lanes * itemsize)), _round_up(vectors / 4))
+    slots = most if vectors > 256 * slots else slots
+    team = _round_up(vectors / slots)
+    if about.chained and slots >= 4 and 4 * vectors <= 3 * team * slots:
+        slots = slots * 3 // 4  # an idle slot costs its arithmetic all the same
+    largest_team = 1024 if _is_read_again(about) and rows >= 64 else 256
+    if team > largest_team or slots * _instructions(about) > 800:
+        return None
+    return replace(schedule, threads=max(team, 128), team=team, unroll=slots, rows="resident")
 
 
 def _along_columns(
@@ -159,18 +174,15 @@ def _along_columns(
     extents = [geometry.loops[n].extent for n in loops.reduced]
     outer = len(extents) > 1 and extents[-2] > extents[-1] < SHORT
     unroll = _unroll(schedule, geometry, about, itemsize)
-    across = min(_round_up(teams), schedule.threads)
-    while (
-        across > WARP
-        and teams / across < BLOCKS
-        and extents[-1 - outer] * across >= 4096 * min(unroll, 4)
-    ):
-        across //= 2
+    across = min(_round_up(teams), schedule.threads)  # the teams side by side in a block
+    length = extents[-2] if outer else extents[-1]
+    while across > WARP and teams / across < BLOCKS and length * across >= 4096 * min(unroll, 4):
+        across //= 2  # long columns in few blocks: more threads go down each
     while across > 2 and math.ceil(teams / across) * across > 1.25 * teams:  # too many would idle
         across //= 2
     threads = min(schedule.threads, across * WARP)
     if teams / across < ENOUGH_BLOCKS and across == WARP:
-        if len(geometry.roles) > 2 and teams / across >= ENOUGH_BLOCKS / 8:  # this avoids a split
+        if _is_nested(geometry) and teams / across >= ENOUGH_BLOCKS / 8:  # this avoids a split
             return replace(schedule, threads=512, team=512 // across, unroll=unroll, outer=outer)
         if about.state_bytes > 16:  # a split makes blocks enough, and such states merge slowly
             threads = 2 * WARP
@@ -223,10 +235,6 @@ def fit(schedule: CudaSchedule, kernel: Kernel, geometry: Geometry) -> CudaSched
     rows = "streamed" if schedule.rows == "resident" and not resident else schedule.rows
     schedule = replace(schedule, lanes=lanes, rows=rows)
     return replace(schedule, widths=access_widths(kernel, geometry, schedule))
-
-
-# Right for any sizes, strides and alignment.
-GENERAL = CudaSchedule("kept", lanes=1, team=1, unroll=1)
 
 
 def neighbours(schedule: CudaSchedule) -> Iterator[CudaSchedule]:

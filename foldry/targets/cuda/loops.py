@@ -54,7 +54,7 @@ class ThreadEmitter(ScalarEmitter):
         super().__init__(nest, code, words, schedule.widths)
         self.schedule, self.team = schedule, Team(self, schedule, thread)
         self.member = self.team.member.cast(self.index_type)
-        self.staged_bytes = 0
+        self.staged_bytes = 0  # of shared memory, taken by `write_run`
         maps = any(store.per_element for store in nest.stores)
         self.results_are_shared = maps or len(stages(nest.values)) > 1
         self.slots: list[tuple[Size, Node]] = []  # of a resident row: where, and whether inside it
@@ -97,6 +97,7 @@ class ThreadEmitter(ScalarEmitter):
         return narrow and described.strides[self.loops.lane] == 1
 
     def write_run(self, length: int, pieces: Sequence[tuple[Place, Value]]) -> None:
+        """Through shared memory, where the runs of a warp's threads lie end to end."""
         schedule, lane, (first, _) = self.schedule, self.loops.lane, pieces[0]
         nbytes = len(pieces) * ACCESS_BYTES * schedule.threads
         end_to_end = (
@@ -109,10 +110,8 @@ class ThreadEmitter(ScalarEmitter):
             super().write_run(length, pieces)
             return
         self.staged_bytes += nbytes
-        thread, vectors = (
-            self.team.thread,
-            self.size(self.nest.loops[lane].extent) // schedule.lanes,
-        )
+        thread = self.team.thread
+        vectors = self.size(self.nest.loops[lane].extent) // schedule.lanes
         whole_warp = self.number + (WARP - 1 - thread % WARP).cast(self.index_type) < vectors
         with self.code.when(whole_warp):
             address = self.address(first.operand, self.index(first))
@@ -220,7 +219,7 @@ class ThreadEmitter(ScalarEmitter):
                 if unroll > 1:
                     with self._loop(tiled, whole, last, pace):
                         visit(vector({}))
-            if tiled == self.loops.lane and self.row_lanes > 1:
+            if tiled == self.loops.lane and self.row_lanes > 1:  # what is left of a vector
                 widths, self.widths = self.widths, {}  # these elements start anywhere
                 end = self.bounds(tiled)[1]
                 with self._blocks(accumulators, stop + self.member, end, self.row_lanes) as span:

@@ -53,7 +53,10 @@ class CudaTarget:
         return build.generate(name, kernel, facts, schedule)[0]
 
     def needs(self, kernel: Kernel, facts: Facts, schedule: CudaSchedule) -> Iterator[Size]:
+        """The limits that `cuda_rule.fit` enforces."""
+
         def multiple(size: Size, of: int) -> Size:
+            """0 if it is one, and else negative."""
             return size // of * of - size
 
         lane = schedules.assign_facts(facts, schedule).lane
@@ -66,10 +69,8 @@ class CudaTarget:
             yield multiple(extent, schedule.lanes)
         for operand, width in enumerate(schedule.widths):
             if width > 1:
-                yield (
-                    symbol(variant.alignment_name(operand))
-                    - width * kernel.operands[operand].itemsize
-                )
+                alignment = symbol(variant.alignment_name(operand))
+                yield alignment - width * kernel.operands[operand].itemsize
                 steps = schedules.steps_to_align(facts.loops, operand, lane, schedule)
                 yield from (multiple(step, width) for step in steps)
 
