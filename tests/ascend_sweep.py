@@ -5,6 +5,7 @@ python tests/ascend_sweep.py 0 2000    # prints the seeds that miss the goal
 
 import math
 import sys
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ def standardise(x, w, axis):
     return (x - x.mean(axis, keepdims=True)) / x.std(axis, keepdims=True) * w
 
 
-# `w` has one value for each reduced element.
+# `w` is broadcast against `x`.
 FOR_ANY_TYPE = {
     "sum": lambda x, w, axis: x.sum(axis),
     "max": lambda x, w, axis: x.max(axis),
@@ -54,10 +55,18 @@ class Case(NamedTuple):
     dtype: str = "float32"
     layout: str = "contiguous"
     product: str = "910B1"
+    along: tuple[int, ...] | None = None  # the axes of `w`, if they are not the reduced ones
+
+    @property
+    def row(self):
+        return self._shape_of(np.atleast_1d(self.axis))
 
     @property
     def weights(self):
-        return tuple(n if a in np.atleast_1d(self.axis) else 1 for a, n in enumerate(self.shape))
+        return self.row if self.along is None else self._shape_of(self.along)
+
+    def _shape_of(self, axes):
+        return tuple(n if a in axes else 1 for a, n in enumerate(self.shape))
 
     def graph(self):
         specs = (foldry.Spec(shape, self.dtype) for shape in (self.shape, self.weights))
@@ -77,19 +86,22 @@ def random_case(seed):
     types = ["float32", "float16", dtypes.BFLOAT16.name]
     dtype = str(rng.choice(types + ["int16", "int32", "int64"] * (name in FOR_ANY_TYPE)))
     elements = 2 ** rng.uniform(21, 23) / np.dtype(dtype).itemsize
-    rank = int(rng.choice([1, 2, 2, 2, 3, 3]))
+    rank = int(rng.choice([1, 2, 2, 2, 3, 3, 3, 4, 4, 5]))
     shape = tuple(math.ceil(elements**share) for share in rng.dirichlet([2] * rank))
     axis = int(rng.integers(rank))
-    if rank > 1 and name != "argmax" and rng.random() < 0.25:
-        axis = (0, rank - 1)
+    if name != "argmax":
+        axis = tuple(a for a in range(rank) if a == axis or rng.random() < 0.3)
+    along = tuple(a for a in range(rank) if rng.random() < 0.5) if rng.random() < 0.5 else None
     layout = str(rng.choice(["contiguous", "contiguous", "cropped", "transposed"]))
-    return Case(name, shape, axis, dtype, layout, PRODUCTS[rng.integers(len(PRODUCTS))].name)
+    product = PRODUCTS[rng.integers(len(PRODUCTS))].name
+    return Case(name, shape, axis, dtype, layout, product, along)
 
 
 class Planned(NamedTuple):
     reads: float  # of the first input
     busy: int  # the fewest cores in a launch that reads it
     launches: list
+    weight_reads: float
 
 
 def planned(case, schedule=None):
@@ -98,33 +110,36 @@ def planned(case, schedule=None):
     x = case.laid_out(lambda shape: np.empty(shape, case.dtype))
     inputs = [Layout(x.shape, x.strides, x.dtype), samples.dense_inputs(module.program, {})[1]]
     geometries = samples.geometries(module.program, [inputs])
-    nbytes, busy, launches = 0, [], []
+    nbytes, busy, launches = Counter(), [], []
     for step, fused, (geometry,) in zip(
         module.program.steps, module.kernels, geometries, strict=True
     ):
         chosen = target.schedule(fused.kernel, geometry, schedule)
         assert isinstance(chosen, AscendSchedule), chosen
-        operands = [n for n, access in enumerate(step.accesses) if access.buffer == 0]
         for launch in target.counts(fused.kernel, geometry, chosen):
             launches.append(launch)
-            if loaded := sum(launch.loaded[n] for n in operands):
-                nbytes += loaded
-                busy.append(launch.busy_cores)
-    return Planned(nbytes / x.nbytes, min(busy), launches)
+            loaded = Counter()
+            for number, access in enumerate(step.accesses):
+                loaded[access.buffer] += launch.loaded[number]
+            nbytes += loaded
+            busy += [launch.busy_cores] * bool(loaded[0])
+    weight_bytes = math.prod(case.weights) * x.itemsize
+    return Planned(nbytes[0] / x.nbytes, min(busy), launches, nbytes[1] / weight_bytes)
 
 
 def must_be_resident(case, product):
     """The manual's rule, from the shape alone: the rows fit, and are enough for the cores."""
-    itemsize, length = np.dtype(case.dtype).itemsize, math.prod(case.weights)
+    itemsize, length = np.dtype(case.dtype).itemsize, math.prod(case.row)
     axes = [a for a, n in enumerate(case.shape) if n > 1]
     axes = axes[::-1] if case.layout == "transposed" else axes
-    reduced = [a for a in axes if case.weights[a] > 1]
+    reduced = [a for a in axes if case.row[a] > 1]
     together = 1 if axes[-1] in reduced else BLOCK_BYTES // min(itemsize, 4)
     innermost = case.shape[reduced[-1]]
     padded = length // innermost * -(-innermost // 32) * 32
     # Rows that share a block count as one. Two waves need twice as many, and two bands twice that.
     sharing = together if together > 1 else -(-BLOCK_BYTES // (innermost * itemsize))
-    launches = 4 if together > 1 and axes[0] not in reduced else 2
+    kept_inside = not set(axes[axes.index(reduced[0]) :]) <= set(reduced)
+    launches = 4 if kept_inside and axes[0] not in reduced else 2
     enough = math.prod(case.shape) // length >= launches * sharing * product.cores
     return enough and padded * together * itemsize <= product.buffer_bytes * 3 // 4
 
@@ -132,7 +147,7 @@ def must_be_resident(case, product):
 def miss(case):
     """How the default schedule falls short of the goal, if it does."""
     product = ascend.named(f"ascend:{case.product}").product
-    reads, busy, _ = planned(case)
+    reads, busy, *_ = planned(case)
     twice = case.name in MAPPED and not must_be_resident(case, product)
     if busy < 0.9 * product.cores or round(reads, 2) > 1 + twice:
         return f"{case} is read {reads:g} times by {busy} of {product.cores} cores"

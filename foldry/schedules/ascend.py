@@ -1,26 +1,20 @@
-"""Ascend's schedule record, and the passes that it makes of a kernel."""
+"""Ascend's schedule record, and what it makes of a kernel's loops."""
 
 import dataclasses
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from foldry import sizes
-from foldry.compiler import ir, streaming
+from foldry.compiler import streaming
 from foldry.compiler.accumulation import narrow_positions
-from foldry.compiler.ir import Node
-from foldry.compiler.kernel import Kernel, stages
-from foldry.compiler.nest import Loop, Nest, Operand, specialise
-from foldry.compiler.splitting import CHUNKS, chunking, split
-from foldry.dtypes import FLOAT32, FLOAT64, INT32
-from foldry.runtime.ascend.products import BLOCK_BYTES, PRODUCTS, Product
+from foldry.compiler.kernel import Kernel
+from foldry.compiler.nest import Nest, specialise
+from foldry.runtime.ascend.products import BLOCK_BYTES, PRODUCTS
 from foldry.runtime.ascend.program import Arrangement
 from foldry.runtime.ascend.tiling import LEAST_STEPS
 from foldry.runtime.geometry import SHORT, Geometry
 from foldry.runtime.program import Role
-from foldry.runtime.variant import COMPACT_REACH, WORKSPACE, Derived, Facts, LoopFacts
+from foldry.runtime.variant import COMPACT_REACH, Facts, LoopFacts
 from foldry.schedules.cpu import CpuSchedule
-from foldry.sizes import Size
 
 TILES = (8192, 4096, 2048, 1024, 512, 256)
 LEVELS = (8, 12, 32)  # a tree with n of them keeps n partial states, and merges under 2 ** n
@@ -41,6 +35,9 @@ class AscendSchedule:
     long_rows: bool = False  # resident rows get more of the buffer, and their weights none
     nested: bool = True  # the operands of nested reductions stay in the buffer, as far as they fit
     nested_levels: int = LEVELS[-1]  # of the tree that sums a nested reduction
+    spread: bool = False  # a split also shares out each step of the reduced loops around its own
+    # Operands that the kernel visits many times. "blocked" also moves a kept loop inside the lanes.
+    broadcasts: Literal["reloaded", "cached", "blocked"] = "reloaded"
 
     def __post_init__(self) -> None:
         if self.vector not in ("kept", "reduced"):
@@ -49,6 +46,10 @@ class AscendSchedule:
             raise ValueError(f"tile must be one of {TILES}, not {self.tile!r}")
         if self.rows not in ("recomputed", "resident", "merged"):
             raise ValueError(f"rows are 'recomputed', 'resident' or 'merged', not {self.rows!r}")
+        if self.broadcasts not in ("reloaded", "cached", "blocked"):
+            raise ValueError(
+                f"broadcasts are 'reloaded', 'cached' or 'blocked', not {self.broadcasts!r}"
+            )
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class Tiled(NamedTuple):
     lane: int
     step: int | None
     arrangement: Arrangement
+    inner: int | None = None  # a kept loop that runs inside the loop over tiles of lanes
 
     @property
     def row(self) -> int | None:
@@ -99,11 +101,24 @@ def facts(geometry: Geometry, schedule: AscendSchedule) -> Facts:
         short = role > Role.REDUCED and extent <= SHORT
         fixed = tuple(stride if stride in known else None for stride in strides)
         loops.append(LoopFacts(int(role), extent if short else None, fixed))
-    cut = _split_loop(geometry, tiled) if schedule.split else None
+    cut = None
+    if schedule.split:
+        cut = _loop_to_spread_to(geometry) if schedule.spread else _loop_to_split(geometry, tiled)
     return Facts(tuple(loops), len(geometry.gathered), geometry.reach < COMPACT_REACH, cut)
 
 
-def _split_loop(geometry: Geometry, tiled: Tiled) -> int:
+def _loop_to_spread_to(geometry: Geometry) -> int:
+    """The first inner reduced loop that has states enough, together with those around it."""
+    outermost, *inner = geometry.of(Role.REDUCED)
+    states = geometry.count(Role.KEPT) * geometry.loops[outermost].extent
+    for loop in inner:
+        states *= geometry.loops[loop].extent
+        if states >= _STATES_FOR_ANY_PRODUCT:
+            return loop
+    return inner[-1]
+
+
+def _loop_to_split(geometry: Geometry, tiled: Tiled) -> int:
     """The one with the most chunks, unless one that lies outside the kept loops has enough.
 
     Chunks of that one follow each other through memory, so a map can be cut almost anywhere.
@@ -115,52 +130,16 @@ def _split_loop(geometry: Geometry, tiled: Tiled) -> int:
     states = outermost.extent * geometry.count(Role.KEPT)
     if outside and tiled.column == reduced[-1] != reduced[0] and states >= _STATES_FOR_ANY_PRODUCT:
         return reduced[0]
-    return max(reduced, key=lambda n: geometry.loops[n].extent / _chunk_multiple(n, tiled))
+    return max(reduced, key=lambda n: geometry.loops[n].extent / chunk_multiple(n, tiled))
 
 
-def _chunk_multiple(loop: int, tiled: Tiled) -> int:
+def chunk_multiple(loop: int, tiled: Tiled) -> int:
     return LEAST_STEPS if loop == tiled.column else 1
 
 
 def lane_multiple(nest: Nest) -> int:
     """Lanes in such multiples keep each row of a tile of columns on a block."""
     return BLOCK_BYTES // min(4, *(x.dtype.itemsize for x in nest.used_operands.values()))
-
-
-def residents(nest: Nest, schedule: AscendSchedule, product: Product) -> tuple[list[Node], int]:
-    """The loads of several stages or of every row, and the room for each in elements."""
-    if schedule.rows != "resident":
-        return [], 0
-    values = nest.values
-    reduced, kept = set(nest.of(Role.REDUCED)), set(nest.of(Role.KEPT))
-    sweeps = [[arg for fold in folds for arg in fold.args] for folds in stages(values)]
-    sweeps.append([v for v, store in zip(values, nest.stores, strict=True) if store.per_element])
-
-    def stage_result(node: Node) -> bool:
-        return node.op == "reduce" and bool(node.attr[1] == Role.REDUCED)
-
-    loads = [n for roots in sweeps for n in ir.walk(roots, stage_result) if n.op == "load"]
-    staying = [
-        load
-        for load in dict.fromkeys(loads)
-        if not load.args
-        and (moves := nest.free(load)) & reduced
-        and moves <= reduced | kept
-        and (loads.count(load) > 1 or not (moves & kept or schedule.long_rows))
-    ]
-    return staying, room_for(staying, product.buffer_bytes * (3 if schedule.long_rows else 2) // 4)
-
-
-def room_for(loads: list[Node], nbytes: int) -> int:
-    """The elements of each, if they share these bytes."""
-    itemsizes = sum(load.dtype.itemsize for load in loads)
-    return itemsizes and nbytes // itemsizes // LEAST_STEPS * LEAST_STEPS
-
-
-class Passes(NamedTuple):
-    nests: list[tuple[Nest, Tiled]]  # to launch in turn
-    workspace: Size = 0
-    derived: Derived = ()
 
 
 def tiled_nest(kernel: Kernel, assumed: Facts, schedule: AscendSchedule) -> tuple[Nest, Tiled]:
@@ -175,64 +154,9 @@ def tiled_nest(kernel: Kernel, assumed: Facts, schedule: AscendSchedule) -> tupl
     return nest, tiled
 
 
-def passes(kernel: Kernel, assumed: Facts, schedule: AscendSchedule, product: Product) -> Passes:
-    nest, tiled = tiled_nest(kernel, assumed, schedule)
-    if assumed.split is None:
-        return Passes([(nest, tiled)])
-    nests, _ = split(nest, assumed.split)
-    kept, reduced = (sizes.product(nest.loops[n].extent for n in nest.of(role)) for role in Role)
-    pitch = sizes.maximum(kept, STATES_A_BLOCK)  # so that a few states do not tie cores together
-    states, workspace = _own_states(nests[-1].operands[len(nest.operands) :], kept, pitch)
-    nests = [_with_states(each, len(nest.operands), states) for each in nests]
+def kept_order(nest: Nest, tiled: Tiled) -> list[int]:
+    """The kept loops as a core walks them, from the outermost in.
 
-    # Rounding the chunk up can halve their number, so ask for two blocks of states a core.
-    extent, multiple = nest.loops[assumed.split].extent, _chunk_multiple(assumed.split, tiled)
-    wanted = sizes.ceil_divide(2 * STATES_A_BLOCK, pitch) * product.cores
-    derived = chunking(extent, wanted, most=reduced // LEAST_CHUNK, multiple=multiple)
-    if window := nests[-1].window:
-        # The map leaves no states, so its chunks can be short enough for every core in two waves.
-        strip, strips = sizes.symbol("strip"), sizes.symbol("strips")
-        narrowest = min(store.value.dtype.itemsize for store in nests[-1].stores)
-        wanted_strip = extent // (3 * product.cores * multiple) * multiple
-        derived += (
-            ("strip", sizes.maximum(wanted_strip, min(multiple, BLOCK_BYTES // narrowest))),
-            ("strips", sizes.ceil_divide(extent, strip)),
-        )
-        loops = (*nests[-1].loops[:-1], Loop(Role.KEPT, strips))
-        nests[-1] = dataclasses.replace(nests[-1], loops=loops, window=window._replace(size=strip))
-    merging = Tiled(tiled.lane, len(nest.loops), "columns")
-    return Passes([(n, tiled if n.window else merging) for n in nests], workspace, derived)
-
-
-def _own_states(states: Sequence[Operand], kept: Size, pitch: Size) -> tuple[list[Operand], Size]:
-    """The workspace's arrays, each starting on a block, and the bytes of them all."""
-    placed = []
-    nbytes: Size = 0
-    for state in states:
-        dtype = FLOAT32 if state.dtype == FLOAT64 else state.dtype
-        dtype = INT32 if dtype.itemsize < 4 else dtype  # more to a block would make cuts coarse
-        per_chunk = state.strides[-1] != 0
-        strides = (*state.strides[:-1], pitch if per_chunk else 0)
-        placed.append(Operand(dtype, sizes.symbol(WORKSPACE) + nbytes, strides))
-        count = pitch * sizes.symbol(CHUNKS) if per_chunk else kept
-        nbytes += sizes.ceil_divide(count * dtype.itemsize, BLOCK_BYTES) * BLOCK_BYTES
-    return placed, nbytes
-
-
-def _with_states(nest: Nest, first: int, states: list[Operand]) -> Nest:
-    operands = (*nest.operands[:first], *states)
-
-    def retyped(node: Node) -> Node:
-        if node.op in ("load", "part") and node.dtype == FLOAT64:
-            return Node(node.op, node.args, FLOAT32, (), node.attr)
-        if node.op == "load" and node.attr.operand >= first:
-            return ir.cast(
-                Node("load", (), operands[node.attr.operand].dtype, (), node.attr), node.dtype
-            )
-        return node
-
-    values = (
-        value if place.operand < first else ir.cast(value, operands[place.operand].dtype)
-        for (place, *_), value in zip(nest.stores, ir.rewrite(nest.values, retyped), strict=True)
-    )
-    return dataclasses.replace(nest, operands=operands).with_values(values)
+    Those that a split adds come first, as in the workspace.
+    """
+    return sorted(nest.of(Role.KEPT), key=lambda n: (n == tiled.inner, n <= tiled.lane))

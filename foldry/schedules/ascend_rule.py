@@ -16,7 +16,7 @@ from foldry.runtime.ascend.tiling import LEAST_STEPS
 from foldry.runtime.geometry import Geometry
 from foldry.runtime.program import Role
 from foldry.runtime.variant import Facts
-from foldry.schedules import ascend
+from foldry.schedules import ascend, ascend_residency
 from foldry.schedules.ascend import LEAST_CHUNK, LEVELS, TILES, AscendSchedule, tiled_loops
 from foldry.sizes import Size
 
@@ -24,6 +24,7 @@ from foldry.sizes import Size
 LARGE = 2**18  # elements
 LARGE_IF_LONG, LONG = 2**16, 2048  # the same, for a reduction of that length
 LEAST_BALANCE = 2 / 3  # which two or more units a core always reach
+MOST_WASTE = 1 / 16  # of the inputs' bytes, moved again before a cache is tried
 LONG_MAP_ROW = 1024  # a map's rows of this length fill a tile on their own
 
 
@@ -31,7 +32,9 @@ class Merit(NamedTuple):
     """Of a schedule's launches. Less is better, and earlier fields matter more."""
 
     idle: bool  # some launch reads the largest operand with too few of the cores
-    reads: int  # of that operand, up to 3; they decide nothing between schedules that are idle
+    # Bytes over the size of the largest operand, which decide nothing between idle schedules.
+    reads: int  # of the operand that moves the most, up to 3
+    traffic: int  # of them all, in quarters
     work: int  # of each launch's busiest core
 
 
@@ -48,25 +51,37 @@ def default(
     length = geometry.count(Role.REDUCED)
     if geometry.count(Role.KEPT) * length < (LARGE_IF_LONG if length >= LONG else LARGE):
         return first
-    nbytes = geometry.footprint(main) * kernel.operands[main].itemsize
     candidates = [first]
     strided = _has_strided_tiles(kernel, geometry, first)
     if strided or not geometry.of(Role.REDUCED):
-        candidates.append(fit(_turned(first), kernel, geometry, product))
+        candidates.append(_turned(first))
     if length >= 2 * LEAST_CHUNK:
-        halves = (dataclasses.replace(each, split=True, rows="merged") for each in candidates[:])
-        candidates += [fit(each, kernel, geometry, product) for each in halves]
-    merits = {}
-    for schedule in candidates:
+        candidates += [dataclasses.replace(each, split=True, rows="merged") for each in candidates]
+    nbytes = {
+        n: geometry.footprint(n) * kernel.operands[n].itemsize for n in _read(kernel) | {main}
+    }
+    merits: dict[AscendSchedule, Merit] = {}
+    while candidates:
+        schedule = fit(candidates.pop(0), kernel, geometry, product)
+        if schedule in merits:
+            continue
         launches = count(schedule)
         reading = [launch for launch in launches if launch.loaded[main]]
         idle = any(launch.busy_cores < product.enough_cores for launch in reading)
-        reads = round(sum(launch.loaded[main] for launch in reading) / nbytes)
+        even = not idle and all(launch.balance >= LEAST_BALANCE for launch in reading)
+        loaded = {n: sum(launch.loaded[n] for launch in launches) for n in nbytes}
+        most, total = (f(loaded.values()) / nbytes[main] * (not idle) for f in (max, sum))
         work = sum(max(launch.work) for launch in launches)
-        merits[schedule] = Merit(idle, 0 if idle else min(reads, 3), work)
-        even = all(launch.balance >= LEAST_BALANCE for launch in reading)
-        if schedule is first and even and reads == 1 and not (idle or strided):
+        merits[schedule] = Merit(idle, min(round(most), 3), round(4 * total), work)
+        wasteful = sum(loaded.values()) > (1 + MOST_WASTE) * sum(nbytes.values())
+        if schedule == first and even and not (wasteful or strided):
             break  # the others have nothing to gain
+        if not even:
+            candidates.append(dataclasses.replace(schedule, spread=True))
+        if wasteful:
+            candidates += [
+                dataclasses.replace(schedule, broadcasts=x) for x in ("cached", "blocked")
+            ]
     return min(merits, key=merits.__getitem__)
 
 
@@ -86,6 +101,8 @@ def fit(
     schedule = dataclasses.replace(
         wanted, split=split, scalar=tuple(scalar), long_rows=False, nested_levels=levels
     )
+    if not split or len(geometry.of(Role.REDUCED)) < 2:
+        schedule = dataclasses.replace(schedule, spread=False)
     if schedule.rows == "resident":
         nest, _ = ascend.tiled_nest(kernel, ascend.facts(geometry, schedule), schedule)
         words = variant.loop_words(geometry)
@@ -124,18 +141,22 @@ def neighbours(schedule: AscendSchedule) -> Iterator[AscendSchedule]:
     yield dataclasses.replace(schedule, rows="resident")
     yield dataclasses.replace(schedule, rows="merged")
     yield dataclasses.replace(schedule, rows="recomputed")
+    yield dataclasses.replace(schedule, spread=not schedule.spread)
+    yield dataclasses.replace(schedule, broadcasts="reloaded")
+    yield dataclasses.replace(schedule, broadcasts="cached")
+    yield dataclasses.replace(schedule, broadcasts="blocked")
     yield _turned(schedule)
 
 
 def _spare_room(nest: Nest, schedule: AscendSchedule, product: Product) -> Size:
     """In elements, once the fewest lanes that a tile can have are resident."""
-    loads, room = ascend.residents(nest, schedule, product)
-    if not loads:
+    rows = ascend_residency.resident(nest, schedule, product)
+    if not rows.loads:
         return -1
     *outer, length = (nest.loops[n].extent for n in nest.of(Role.REDUCED))
     padded = sizes.product(outer) * sizes.ceil_divide(length, LEAST_STEPS) * LEAST_STEPS
     lanes = ascend.lane_multiple(nest) if schedule.vector == "kept" else 1
-    return room - padded * lanes
+    return rows.room - padded * lanes
 
 
 def _turned(schedule: AscendSchedule) -> AscendSchedule:

@@ -1,14 +1,20 @@
 """The conformance matrix, judged by the oracle and by Huawei's tools."""
 
+import dataclasses
 import functools
 
 import ascend_vendor as vendor
 import matrix
 import numpy as np
 import pytest
+from oracle import assert_within_bounds
 
 import foldry
+from foldry import pipeline
+from foldry.runtime.ascend import counting
 from foldry.runtime.ascend.products import PRODUCTS
+from foldry.schedules.ascend import AscendSchedule
+from foldry.targets.ascend.target import named
 
 CASES = {case.name: case for case in matrix.CASES}
 
@@ -88,6 +94,41 @@ def test_the_vendors_cpu_rewrite_agrees(name, monkeypatch):
             a, b, tolerance = a.astype("f8"), b.astype("f8"), 1e-5 if a.itemsize == 4 else 2**-7
             scale = np.abs(a[np.isfinite(a)]).mean() if np.isfinite(a).any() else 0
             np.testing.assert_allclose(a, b, rtol=tolerance, atol=1e-5 * scale)
+
+
+@vendor.required
+@pytest.mark.parametrize(
+    ("fn", "shapes", "options"),
+    [
+        pytest.param(np.matmul, [(9, 70), (70, 37)], {"vector": "kept"}, id="product"),
+        pytest.param(np.add, [(5, 700), (700,)], {"vector": "kept", "tile": 256}, id="bias"),
+        pytest.param(
+            lambda x, m: matrix.softmax(x + m),
+            [(5, 19, 45), (19, 45)],
+            {"rows": "resident"},
+            id="mask",
+        ),
+        pytest.param(
+            lambda x, w: (x * w).sum((0, 2)),
+            [(3, 5, 300), (5, 300)],
+            {"split": True, "spread": True},
+            id="spread",
+        ),
+    ],
+)
+def test_the_vendor_agrees_on_the_schedules_of_large_inputs(fn, shapes, options, monkeypatch):
+    rng = np.random.default_rng(0)
+    inputs = [matrix.sample(rng, shape) for shape in shapes]
+    graph, schedule = foldry.trace(fn, *inputs), AscendSchedule(broadcasts="blocked", **options)
+    two_cores = dataclasses.replace(named("ascend"), product=PRODUCTS[0]._replace(cores=2))
+    module = pipeline.lazy_module(graph, two_cores, schedule)
+    with counting() as launches:
+        ours = module(*inputs)
+    assert launches[0].program.work.blocked
+    assert not vendor.unlinked(vendor.for_device(module.kernels[0].source, PRODUCTS[0]))
+    vendor.use_cpu_rewrite(monkeypatch)
+    for results in (ours, module(*inputs)):
+        assert_within_bounds(graph, inputs, results, "result")
 
 
 @vendor.required

@@ -94,7 +94,73 @@ def test_any_schedule_is_right_for_any_layout(seed):
     assert_within_bounds(graph, (x, w), out, "out")
 
 
-@pytest.mark.parametrize("options", [{"tile": 1000}, {"vector": "nested"}, {"rows": "kept"}])
+def on_cores(cores):
+    return ascend.AscendTarget(PRODUCTS[0]._replace(cores=cores), ascend.named("ascend").host)
+
+
+@pytest.mark.parametrize("seed", range(64))
+def test_any_schedule_is_right_for_any_broadcast(seed):
+    rng = np.random.default_rng(seed)
+    rank, dtype = int(rng.integers(3, 6)), rng.choice(["f4", "f2"])
+    extents = [rng.choice([2, 7]), rng.choice([3, 33]), rng.choice([8, 129]), 2, 3]
+    shape = rng.permutation(extents[:rank])
+
+    def cropped(density):
+        own = np.where(rng.random(rank) < density, shape, 1)
+        return matrix.sample(rng, own + rng.integers(2), dtype)[tuple(map(slice, own))]
+
+    x, w = cropped(rng.choice([1, 0.7])), cropped(0.6)
+    axes, axis = tuple(np.flatnonzero(rng.random(rank) < 0.5).tolist()), int(rng.integers(rank))
+    fn = [
+        lambda x, w: (x * w).sum(axes),
+        lambda x, w: (x + w).argmax(axis),
+        lambda x, w: (x + w).argmin(),
+        lambda x, w: matrix.softmax(x + w, axes) * w,
+        lambda x, w: (x - w).var(axes),
+        lambda x, w: x > w,
+        lambda x, w: abs(x - w).sum(axis, keepdims=True).min(axes),
+        lambda x, w: matrix.softmax((x * w).sum(axis)),
+    ][seed % 8]
+    schedule = AscendSchedule(
+        vector=str(rng.choice(["kept", "reduced"])),
+        tile=int(rng.choice([256, 1024, 8192])),
+        split=bool(rng.random() < 0.5),
+        rows=str(rng.choice(["recomputed", "resident", "merged"])),
+        spread=bool(rng.random() < 0.6),
+        broadcasts=str(rng.choice(["cached", "blocked", "blocked"])),
+    )
+    graph = foldry.trace(fn, x, w)
+    module = pipeline.lazy_module(graph, on_cores(int(rng.choice([1, 3, 48]))), schedule)
+    assert_within_bounds(graph, (x, w), module(x, w), "result")
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes", "most_reads"),
+    [
+        pytest.param(lambda x, b: x + b, [(400, 2048), (2048,)], 48, id="bias"),
+        pytest.param(lambda x, w: (x * w).sum(1), [(64, 40_000), (40_000,)], 2, id="long-weights"),
+        pytest.param(
+            lambda x, m: matrix.softmax(x + m), [(4, 12, 128, 128), (4, 1, 128, 128)], 3, id="mask"
+        ),
+        pytest.param(np.matmul, [(600, 128), (128, 64)], 48, id="product"),
+        pytest.param(lambda a, b: a @ b.T, [(600, 128), (64, 128)], 48, id="product-transposed"),
+    ],
+)
+def test_a_broadcast_operand_moves_once_a_core_at_most(fn, shapes, most_reads):
+    rng = np.random.default_rng(0)
+    x, w = (matrix.sample(rng, shape) for shape in shapes)
+    graph = foldry.trace(fn, x, w)
+    with counting() as launches:
+        result = foldry.compile(graph, "ascend")(x, w)
+    assert_within_bounds(graph, (x, w), result, "result")
+    assert sum(launch.loaded[0] for launch in launches) == x.nbytes
+    assert sum(launch.loaded[1] for launch in launches) <= most_reads * w.nbytes
+    assert launches[0].busy_cores >= 0.9 * 48
+
+
+@pytest.mark.parametrize(
+    "options", [{"tile": 1000}, {"vector": "nested"}, {"rows": "kept"}, {"broadcasts": "all"}]
+)
 def test_a_bad_schedule_is_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         AscendSchedule(**options)
@@ -108,9 +174,8 @@ def nearest(points, centres):
 def test_nested_operands_stay_in_the_buffer_where_they_fit(centres, depth, all_fit):
     rng = np.random.default_rng(0)
     x, c = (rng.integers(-9, 9, (n, depth)).astype("f4") for n in (300, centres))
-    one_core = ascend.AscendTarget(PRODUCTS[0]._replace(cores=1), ascend.named("ascend").host)
     with counting() as launches:
-        result = pipeline.lazy_module(foldry.trace(nearest, x, c), one_core)(x, c)
+        result = pipeline.lazy_module(foldry.trace(nearest, x, c), on_cores(1))(x, c)
     np.testing.assert_array_equal(result, nearest(x, c))
     (launch,) = launches
     lane_tiles = -(-len(x) // launch.arguments["lanes"])

@@ -43,6 +43,8 @@ def figures(launches):
         (Case("standardise", (21, 41, 1045), (0, 2), layout="cropped"), 2),
         (Case("any", (22, 29, 985), (0, 2), "int16"), 1),
         (Case("sum", (70, 70, 70), (0, 1, 2), "int16", "cropped", "950PR_9579"), 1),
+        (Case("sum", (20, 20, 700), (0, 1, 2), layout="cropped"), 1),  # two loops are split
+        (Case("softmax", (31, 49, 574), (1, 2), layout="cropped"), 2),
         (Case("norm", (2000, 300), 0, "bfloat16", "transposed", "910B4"), 1),
     ],
     ids=str,
@@ -57,12 +59,14 @@ def test_the_rule_counts_what_the_simulator_does(case, reads):
 def test_the_counts_agree_under_any_schedule(seed):
     rng = np.random.default_rng(seed)
     case = ascend_sweep.random_case(seed)
-    case = case._replace(shape=tuple(n % 41 + 2 for n in case.shape))
+    case = case._replace(shape=tuple(n % (120 // len(case.shape) ** 2 + 2) + 2 for n in case.shape))
     schedule = AscendSchedule(
         vector=str(rng.choice(["kept", "reduced"])),
         tile=int(rng.choice([512, 8192])),
         split=bool(rng.random() < 0.5),
         rows=str(rng.choice(["recomputed", "resident", "merged"])),
+        spread=bool(rng.random() < 0.5),
+        broadcasts=str(rng.choice(["reloaded", "cached", "blocked"])),
     )
     assert figures(planned(case, schedule).launches) == figures(simulated(case, schedule))
 

@@ -10,6 +10,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from foldry.runtime.ascend.products import BLOCK_BYTES, Product
 
 _MOST_WAVES = 8
@@ -44,7 +47,12 @@ def choose(positions: int, outputs: Sequence[Output], product: Product) -> Cut:
         span = min(units * cut.quantum * cut.waves, positions)
         return (cut.waves if cut.cores >= product.enough_cores else math.inf), span
 
-    return min(_safe_cuts(positions, outputs, product.cores), key=rank)
+    best = Cut(1, 1, 1)
+    for cut in _safe_cuts(positions, outputs, product.cores):
+        if rank(best)[0] < cut.waves:
+            break
+        best = min(best, cut, key=rank)
+    return best
 
 
 def ceil_divide(a: int, b: int) -> int:
@@ -52,18 +60,29 @@ def ceil_divide(a: int, b: int) -> int:
 
 
 def _safe_cuts(positions: int, outputs: Sequence[Output], cores: int) -> Iterator[Cut]:
-    yield Cut(1, 1, 1)
-    reaches = [_reach(output, positions) for output in outputs]
+    """Those with the fewest waves come first."""
+    sharing = [_distances(output) for output in outputs]
     quanta = {1}
-    for output in itertools.compress(outputs, reaches):
+    for output in itertools.compress(outputs, sharing):
         quanta = {math.lcm(own, other) for own in _quanta(output) for other in quanta}
     for quantum in sorted(quanta):
         yield Cut(quantum, min(ceil_divide(positions, quantum), cores), 1)
-    for waves in range(2, _MOST_WAVES + 1) if any(reaches) else ():
-        # The other waves' ranges, which lie between two of one wave, must span the reach.
-        shortest = ceil_divide(max(reaches), waves - 1)
-        if enough := positions // (shortest * waves):
-            yield Cut(1, min(enough, cores), waves)
+    distances = np.array(list(set().union(*sharing)), np.int64)
+    for waves in range(2, _MOST_WAVES + 1) if distances.size else ():
+        most_first = (Cut(1, n, waves) for n in range(min(cores, positions // waves), 1, -1))
+        yield from itertools.islice((x for x in most_first if _parts(x, positions, distances)), 1)
+
+
+def _parts(cut: Cut, positions: int, distances: NDArray[np.int64]) -> bool:
+    """Whether positions that are so far apart are never in two ranges of one wave."""
+    ranges = cut.cores * cut.waves
+    own, starts = np.arange(ranges), np.arange(ranges + 1) * positions // ranges
+    first, last = starts[:-1] + distances[:, None], starts[1:] - 1 + distances[:, None]
+    nearest, farthest = (
+        np.searchsorted(starts[1:-1], reached, "right") - own for reached in (first, last)
+    )
+    next_in_wave = np.maximum(-(-nearest // cut.waves), 1) * cut.waves
+    return not ((first < positions) & (next_in_wave <= farthest)).any()
 
 
 def _quanta(output: Output) -> Iterator[int]:
@@ -91,11 +110,8 @@ def _continues(axis: Axis, outer: Axis) -> bool:
     return in_step and axis.divisor == outer.divisor == 1
 
 
-def _reach(output: Output, positions: int) -> int:
-    """How far apart the positions of two elements of one block can be.
-
-    That is measured round a circle, since the last range and the first are in successive waves.
-    """
+def _distances(output: Output) -> set[int]:
+    """How far apart the positions of two elements of one block can be."""
     slack = BLOCK_BYTES - output.itemsize + sum((x.extent - 1) * abs(x.stride) for x in output.axes)
     gaps = {(0, 0)}  # between two elements, in bytes and in positions
     for extent, stride, weight, divisor in reversed(output.axes):
@@ -112,4 +128,4 @@ def _reach(output: Output, positions: int) -> int:
             for moves in (steps // divisor, ceil_divide(steps, divisor))
             if abs(moves) <= last
         }
-    return max(min(abs(apart), positions - abs(apart)) for _, apart in gaps)
+    return {abs(apart) for _, apart in gaps if apart}

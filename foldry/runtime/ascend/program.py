@@ -169,15 +169,16 @@ class Work(NamedTuple):
 
     arrangement: Arrangement
     capacity: int  # the most elements in a tile
-    kept: tuple[Size, ...]  # the extents, with that of the tiled loop last
-    reduced: tuple[Size, ...]  # likewise
+    kept: tuple[Size, ...]  # the extents of the positions, from the outermost in
+    reduced: tuple[Size, ...]  # with that of the tiled loop last
     nested: Size  # a bound on the steps of any nested reduction
     lane_multiple: int  # which keeps the rows of a tile of columns aligned
     resident: int  # the elements that stay in the buffer of each resident operand; 0 if none do
     written: tuple[Written, ...]
     # The extent of the tiled kept loop, if a launch can take a band of it that is "width" long.
     whole_width: Size | None = None
-    most_lanes: Size | None = None  # whose operands in nested reductions can stay in the buffer
+    most_lanes: Size | None = None  # for which the cached operands fit, with tiles of "steps"
+    blocked: bool = False  # whether a kept position is a whole tile of lanes, not one lane
 
 
 class TileProgram(NamedTuple):

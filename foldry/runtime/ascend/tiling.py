@@ -14,6 +14,7 @@ from foldry.runtime.ascend.program import Work, Written
 LEAST_STEPS = 32
 WIDTH = "width"
 _ROWS_TOGETHER = 8  # long rows that share each load of their weights
+_TILES_A_CORE = 4  # where ranges are cut between whole tiles, so that the cores are even
 
 
 class Tiling(NamedTuple):
@@ -55,15 +56,24 @@ def launches(
 def _waves(
     work: Work, words: Mapping[str, int], band: int, on_block: Mapping[str, bool], product: Product
 ) -> list[Tiling]:
-    kept, reduced = ([sizes.evaluate(n, words) for n in ns] for ns in (work.kept, work.reduced))
-    positions = math.prod(kept)
-    outputs = [_output(each, words, on_block.get(each.pointer, False)) for each in work.written]
-    outputs = [output for output in outputs if all(axis.extent for axis in output.axes)]
-    quantum, cores, waves = cuts.choose(positions, outputs, product)
-    share = min(ceil_divide(ceil_divide(positions, quantum), cores * waves) * quantum, kept[-1])
-    if work.most_lanes is not None and (most := sizes.evaluate(work.most_lanes, words)):
-        share = _even_tiles(share, most, 1)
-    lanes, steps = _shape(work, share, reduced)
+    def positions(lanes: int) -> int:
+        return math.prod(sizes.evaluate(n, {**words, "lanes": lanes}) for n in work.kept)
+
+    def cut(lanes: int) -> cuts.Cut:
+        known = {**words, "lanes": lanes}
+        outputs = (_output(x, known, on_block.get(x.pointer, False)) for x in work.written)
+        written = [output for output in outputs if all(axis.extent for axis in output.axes)]
+        return cuts.choose(positions(lanes), written, product)
+
+    reduced = [sizes.evaluate(n, words) for n in work.reduced]
+    if work.blocked:
+        share = ceil_divide(positions(1), _TILES_A_CORE * product.cores)
+        lanes, steps = _fitted_shape(work, share, reduced, words)
+        quantum, cores, waves = cut(lanes)
+    else:
+        quantum, cores, waves = cut(1)
+        share = ceil_divide(ceil_divide(positions(1), quantum), cores * waves) * quantum
+        lanes, steps = _fitted_shape(work, share, reduced, words)
     levels = max(math.prod(reduced), sizes.evaluate(work.nested, words), steps).bit_length()
     return [
         Tiling(lanes, steps, quantum, cores * waves, waves, wave, levels, band, words[WIDTH])
@@ -77,13 +87,30 @@ def _output(written: Written, words: Mapping[str, int], on_block: bool) -> cuts.
     return cuts.Output(on_block, written.itemsize, sorted(moving, key=lambda x: abs(x.stride)))
 
 
+def _fitted_shape(
+    work: Work, share: int, reduced: list[int], words: Mapping[str, int]
+) -> tuple[int, int]:
+    """Lanes and steps for a core's share of the lanes, such that cached operands fit if any can."""
+
+    def most(steps: int) -> int:
+        return int(sizes.evaluate(work.most_lanes or 0, {**words, "steps": steps}))
+
+    share = min(share, words[WIDTH])
+    if not most(LEAST_STEPS):
+        return _shape(work, share, reduced)
+    lanes, steps = _shape(work, _even_tiles(share, most(LEAST_STEPS), 1), reduced)
+    while steps > LEAST_STEPS and most(steps) < lanes:
+        steps //= 2
+    return lanes, steps
+
+
 def _shape(work: Work, share: int, reduced: list[int]) -> tuple[int, int]:
     if work.arrangement == "flat":
         return _even_tiles(share, work.capacity, 1), 1
     *outer, length = reduced
     multiple = work.lane_multiple if work.arrangement == "columns" else 1
     lanes = _even_tiles(share, work.capacity // LEAST_STEPS, multiple)
-    wanted = lanes if work.arrangement == "columns" else min(lanes, _ROWS_TOGETHER)
+    wanted = lanes if work.arrangement == "columns" or work.blocked else min(lanes, _ROWS_TOGETHER)
     steps = min(_power_above(length), _power_above(work.capacity // wanted + 1) // 2)
     steps = max(steps, LEAST_STEPS)
     most = work.capacity // steps

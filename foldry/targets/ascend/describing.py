@@ -18,17 +18,21 @@ from foldry.runtime.ascend.program import (
 )
 from foldry.runtime.ascend.tiling import WIDTH
 from foldry.runtime.program import Role
-from foldry.schedules.ascend import Tiled, lane_multiple
+from foldry.schedules.ascend import Tiled, kept_order, lane_multiple
 from foldry.sizes import Size, Symbolic
 from foldry.targets.ascend import buffers
+from foldry.targets.ascend.transfers import LANES
 from foldry.targets.ascend.writing import Writer
 
 
-def kept_extents(nest: Nest) -> dict[int, Size]:
-    """In one launch, by loop, as they are flattened. Chunks come first, as in the workspace."""
-    loops = nest.of(Role.KEPT)
-    *outer, lane = [loops[-1], *loops[:-1]] if nest.window else loops
-    return {n: nest.loops[n].extent for n in outer} | {lane: sizes.symbol(WIDTH)}
+def kept_extents(nest: Nest, tiled: Tiled) -> dict[int, Size]:
+    """In one launch, by loop, as they are flattened into positions."""
+    extents = {n: nest.loops[n].extent for n in kept_order(nest, tiled)}
+    return extents | {tiled.lane: sizes.ceil_divide(sizes.symbol(WIDTH), _lanes_a_position(tiled))}
+
+
+def _lanes_a_position(tiled: Tiled) -> Size:
+    return 1 if tiled.inner is None else LANES
 
 
 def work(
@@ -39,7 +43,7 @@ def work(
     most_lanes: Size | None,
     pointers: Mapping[int, Pointer],
 ) -> Work:
-    kept = kept_extents(nest)
+    kept = kept_extents(nest, tiled)
     reduced = [
         nest.window.size if nest.window and nest.window.loop == n else nest.loops[n].extent
         for n in nest.of(Role.REDUCED)
@@ -53,19 +57,22 @@ def work(
         sum(sizes.product(nest.loops[n].extent for n in nest.of(role)) for role in roles),
         lane_multiple(nest),
         resident,
-        tuple(_written(nest, store, pointers[store.place.operand]) for store in nest.stores),
+        tuple(_written(nest, tiled, store, pointers[store.place.operand]) for store in nest.stores),
         nest.loops[tiled.lane].extent,
         most_lanes,
+        tiled.inner is not None,
     )
 
 
-def _written(nest: Nest, store: Store, pointer: Pointer) -> Written:
+def _written(nest: Nest, tiled: Tiled, store: Store, pointer: Pointer) -> Written:
     strides = nest.operands[store.place.operand].strides
     sweeps = {}
     weight: Size = 1
-    for loop, extent in reversed(kept_extents(nest).items()):
+    for loop, extent in reversed(kept_extents(nest, tiled).items()):
         sweeps[loop] = Sweep(extent, strides[loop], weight)
         weight *= extent
+    lane = sweeps[tiled.lane]
+    sweeps[tiled.lane] = lane._replace(extent=sizes.symbol(WIDTH), divisor=_lanes_a_position(tiled))
     if store.per_element:
         sweeps |= {n: Sweep(nest.loops[n].extent, strides[n], 0) for n in nest.of(Role.REDUCED)}
         if window := nest.window:

@@ -13,6 +13,7 @@ log2(n) roundings and need no wider type.
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 from foldry import sizes
 from foldry.compiler import graph, ir
@@ -24,18 +25,21 @@ from foldry.runtime.ascend import program as tiles
 from foldry.runtime.ascend.instructions import INSTRUCTIONS, NUMBERS
 from foldry.runtime.ascend.products import Product
 from foldry.runtime.ascend.program import Constant, Counted, Given, Grid, Span, TileProgram
-from foldry.runtime.ascend.tiling import LEAST_STEPS
+from foldry.runtime.ascend.tiling import LEAST_STEPS, WIDTH
 from foldry.runtime.program import Role
 from foldry.schedules.ascend import LEVELS, AscendSchedule, Tiled
 from foldry.sizes import Size, symbol
 from foldry.targets.ascend import describing
 from foldry.targets.ascend.legalising import KEEP, Folding, held_as, instruction_for, legalise
 from foldry.targets.ascend.residency import Residency
-from foldry.targets.ascend.transfers import LANES, STEPS, Frame, Transfers
+from foldry.targets.ascend.transfers import LANES, STEPS, Frame, Transfers, Trip
 from foldry.targets.ascend.writing import Writer
 
 _CHAIN = 32  # states that may be added one after another, for no more roundings than a tree has
 _SCALARS = ("const", "given")
+
+# A tile of lanes: its position, the kept counters, and where its lanes must stop.
+_Lanes: TypeAlias = tuple[Size, dict[int, Size], Size]
 
 
 def lower(
@@ -46,7 +50,7 @@ def lower(
     lowering = _Lowering(nest, tiled, schedule, product)
     lowering.run()
     pointers, held = lowering.moves.pointers, lowering.residency
-    work = describing.work(nest, tiled, schedule.tile, held.row_room, held.most_lanes, pointers)
+    work = describing.work(nest, tiled, schedule.tile, held.rows.room, held.most_lanes, pointers)
     return describing.program(name, nest, lowering.code, pointers, host, work)
 
 
@@ -77,38 +81,52 @@ class _Lowering:
 
     @contextlib.contextmanager
     def _lanes(self) -> Iterator[Frame]:
-        let, extents = self.code.let, describing.kept_extents(self.nest)
-        *outer, lane = extents
-        extent, quantum = extents[lane], symbol("quantum")
+        let, lane = self.code.let, self.tiled.lane
+        extents, quantum = describing.kept_extents(self.nest, self.tiled), symbol("quantum")
         total = let("total", sizes.product(extents.values()))
         units = let("units", sizes.ceil_divide(total, quantum))
         own = let("range", symbol(tiles.CORE) * symbol("waves") + symbol("wave"))
         begin = let("begin", own * units // symbol("ranges") * quantum)
         end = let("end", sizes.minimum((own + 1) * units // symbol("ranges") * quantum, total))
+        walk = self._row_by_row if self.tiled.inner is None else self._block_by_block
+        with walk(extents, begin, end) as (position, counters, stop):
+            self.residency.enter(position - begin, counters)
+            valid = {lane: let("valid", sizes.minimum(stop - counters[lane], LANES))}
+            capacity = self.capacity // (1 if self.tiled.step is None else LEAST_STEPS)
+            counters[lane] = let("at", symbol("band") + counters[lane])
+            yield Frame(LANES, capacity, counters, valid)
+
+    @contextlib.contextmanager
+    def _row_by_row(self, extents: dict[int, Size], begin: Size, end: Size) -> Iterator[_Lanes]:
+        let, (*outer, (lane, width)) = self.code.let, extents.items()
         with contextlib.ExitStack() as loops:
             counters: dict[int, Size] = {}
             passed: Size = 0
             start, stop = begin, end
             if outer:
-                runs = self.code.loop("run", begin // extent, sizes.ceil_divide(end, extent))
+                runs = self.code.loop("run", begin // width, sizes.ceil_divide(end, width))
                 run = loops.enter_context(runs)
-                passed = let("passed", run * extent)
-                counters = self._unravel(run, outer)
+                passed = let("passed", run * width)
+                counters = self._unravel(run, dict(outer))
                 start = let("start", sizes.maximum(begin - passed, 0))
-                stop = let("stop", sizes.minimum(end - passed, extent))
+                stop = let("stop", sizes.minimum(end - passed, width))
             at = loops.enter_context(self.code.loop("lane", start, stop, LANES))
-            valid = {lane: let("valid", sizes.minimum(stop - at, LANES))}
-            capacity = self.capacity // (1 if self.tiled.step is None else LEAST_STEPS)
-            counters[lane] = let("at", symbol("band") + at)
-            yield Frame(LANES, capacity, counters, valid, is_first=begin + 1 - passed - at)
+            yield passed + at, counters | {lane: at}, stop
 
-    def _unravel(self, flat: Size, loops: list[int]) -> dict[int, Size]:
+    @contextlib.contextmanager
+    def _block_by_block(self, extents: dict[int, Size], begin: Size, end: Size) -> Iterator[_Lanes]:
+        with self.code.loop("block", begin, end) as position:
+            counters = self._unravel(position, extents)
+            counters[self.tiled.lane] *= LANES
+            yield position, counters, symbol(WIDTH)
+
+    def _unravel(self, flat: Size, extents: dict[int, Size]) -> dict[int, Size]:
+        (outermost, _), *inner = extents.items()
         counters = {}
-        for loop in reversed(loops[1:]):
-            extent = self.nest.loops[loop].extent
+        for loop, extent in reversed(inner):
             rest = self.code.let("rest", flat // extent)
             counters[loop], flat = self.code.let("index", flat - rest * extent), rest
-        return counters | {loops[0]: flat}
+        return counters | {outermost: flat}
 
     def _ranges(self, role: int, frame: Frame) -> list[tuple[int, Size, Size]]:
         """Each loop of the role, with its first index and its length."""
@@ -139,19 +157,21 @@ class _Lowering:
             valid = lanes.valid | {
                 step: self.code.let("valid", sizes.minimum(length - done, STEPS))
             }
-            yield Frame(
-                area, self.capacity, counters, valid, {}, lanes, frame.number, 1 - frame.number
-            )
+            yield Frame(area, self.capacity, counters, valid, {}, lanes, frame.number, frame.trips)
 
     @contextlib.contextmanager
     def _stepping(self, ranges: list[tuple[int, Size, Size]], frame: Frame) -> Iterator[Frame]:
-        counters: dict[int, Size] = {}
+        counters, trips = dict(frame.counters), dict(frame.trips)
         number: Size = 0
         with contextlib.ExitStack() as loops:
             for loop, start, length in ranges:
                 counter = loops.enter_context(self.code.loop("step", 0, length))
-                counters[loop], number = start + counter, number * length + counter
-            yield dataclasses.replace(frame.inside(counters), number=self.code.let("trip", number))
+                counters[loop], trips[loop] = start + counter, Trip(counter, length)
+                number = number * length + counter
+            number, known = self.code.let("trip", number), dict(frame.known)
+            yield dataclasses.replace(
+                frame, counters=counters, known=known, number=number, trips=trips
+            )
 
     # Folds
 

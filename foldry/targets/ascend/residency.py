@@ -3,116 +3,107 @@
 import contextlib
 
 from foldry import sizes
-from foldry.compiler import ir
 from foldry.compiler.ir import Node
 from foldry.runtime.ascend.products import BLOCK_BYTES, Product
 from foldry.runtime.ascend.program import Span
 from foldry.runtime.program import Role
-from foldry.schedules import ascend as schedules
-from foldry.schedules.ascend import AscendSchedule, lane_multiple
+from foldry.schedules import ascend_residency
+from foldry.schedules.ascend import AscendSchedule, kept_order, lane_multiple
 from foldry.sizes import Size
 from foldry.targets.ascend.legalising import held_as
 from foldry.targets.ascend.transfers import STEPS, Frame, Transfers
 
 
 class Residency:
-    """Of resident rows, which the schedule sees to fit, and the operands of nested reductions.
-
-    The sizes of the latter come with each launch: as much of them stays as there is room for.
-    """
+    """Of resident rows, which are known to fit, and of cached loads, whose sizes come at launch."""
 
     def __init__(self, moves: Transfers, schedule: AscendSchedule, product: Product) -> None:
-        self.moves, self.code, self.nest = moves, moves.code, moves.nest
-        self.kept, self.reduced = (set(self.nest.of(role)) for role in Role)
-        self.rows, self.row_room = schedules.residents(self.nest, schedule, product)
-        self.nested = self._reused_in_nested_loops() if schedule.nested else []
-        share = 8 if self.rows else 2
-        self.nested_room = schedules.room_for(self.nested, product.buffer_bytes // share)
-        self.caches = {
-            load: self.code.allocate(held_as(load.dtype), room, 0).buffer
-            for loads, room in ((self.rows, self.row_room), (self.nested, self.nested_room))
-            for load in loads
+        self.moves, self.code, self.nest, self.tiled = moves, moves.code, moves.nest, moves.tiled
+        self.rows = ascend_residency.resident(self.nest, schedule, product)
+        self.cached = ascend_residency.cached(self.nest, self.tiled, schedule, product)
+        self.buffers = {
+            load: self.code.allocate(held_as(load.dtype), staying.room, 0).buffer
+            for staying in (self.rows, self.cached)
+            for load in staying.loads
         }
-        self.filled: set[Node] = set()
+        self.filled: set[tuple[Node, bool]] = set()  # by whether it was inside a tile
 
     @property
     def most_lanes(self) -> Size | None:
-        """For which the nested operands fit. It is 0 if even the fewest do not."""
+        """For which the cached loads fit. It is 0 if even the fewest do not."""
+        extents: dict[int, Size] = {}
+        if window := self.nest.window:
+            extents[window.loop] = window.size
+        if (step := self.tiled.step) is not None:
+            length = extents.get(step, self.nest.loops[step].extent)
+            extents[step] = sizes.ceil_divide(length, STEPS) * STEPS
         depth: Size = 0
-        for load in filter(self._of_lanes, self.nested):
-            loops = self.nest.free(load) - self.kept
-            depth = sizes.maximum(depth, sizes.product(self.nest.loops[n].extent for n in loops))
+        for load in self.cached.loads:
+            if self.tiled.lane in self.nest.free(load):
+                depth = sizes.maximum(depth, ascend_residency.depth(self.nest, load, extents))
         multiple = lane_multiple(self.nest)
-        return None if depth == 0 else self.nested_room // multiple // depth * multiple
+        return None if depth == 0 else self.cached.room // multiple // depth * multiple
+
+    def enter(self, walked: Size, counters: dict[int, Size]) -> None:
+        """A tile of lanes, by its distance from the start of the core's range and by its place."""
+        self.walked, self.counters = walked, dict(counters)
 
     def read(self, load: Node, loops: list[int], frame: Frame) -> Span:
         """The load's distinct elements, along these of the frame's loops."""
-        if load not in self.caches or frame.lanes is None:
-            return self.moves.read(load.attr, frame)
-        return (self._row if load in self.rows else self._nested)(load, loops, frame)
-
-    def _of_lanes(self, load: Node) -> bool:
-        return bool(self.nest.free(load) & self.kept)
-
-    def _reused_in_nested_loops(self) -> list[Node]:
-        """The loads that stand still along the steps, or along all the kept loops."""
-        nest, tiled = self.nest, self.moves.tiled
-        folds = [n for n in ir.walk(nest.values) if n.op == "reduce" and n.attr[1] > Role.REDUCED]
-        inside = ir.walk(fold for fold in folds if nest.free(fold) & self.reduced)
-        return [
-            load
-            for load in inside
-            if load.op == "load"
-            and not load.args
-            and (moves := nest.free(load)) - self.kept - self.reduced
-            and (
-                (tiled.lane in moves and not moves & self.reduced)
-                or (tiled.step in moves and not moves & self.kept and not nest.window)
-            )
-        ]
+        if load in self.cached.loads:
+            return self._cached(load, loops, frame)
+        if load in self.rows.loads:
+            return self._row(load, loops, frame)
+        return self.moves.read(load.attr, frame)
 
     def _row(self, load: Node, loops: list[int], tile: Frame) -> Span:
-        length = self.moves.extent(loops, tile)[0]
-        pitch = length if self.moves.tiled.step in loops else tile.length  # to stay aligned
-        slot = Span(self.caches[load], length, self.code.let("slot", tile.number * pitch))
-        if load not in self.filled:
-            self.filled.add(load)
-            assert tile.lanes is not None
-            shared = not self._of_lanes(load)
-            with self.code.when(tile.lanes.is_first) if shared else contextlib.nullcontext():
+        slot = self._slot(load, tile, self.moves.extent(loops, tile)[0])
+        if is_new := self._is_new(load, tile):
+            with self.code.when(is_new) if is_new != 1 else contextlib.nullcontext():
                 self.code.emit("copy", slot, self.moves.read(load.attr, tile))
         return slot
 
-    def _nested(self, load: Node, loops: list[int], tile: Frame) -> Span:
-        assert tile.lanes is not None
-        code, (length, capacity) = self.code, self.moves.extent(loops, tile)
-        slot = self._slot(load, tile, length)
-        end = slot.offset + slot.length
-        excess = code.let("excess", sizes.maximum(end - self.nested_room, 0))
-        missing = excess
-        if load not in self.filled:
-            missing += sizes.maximum((tile if self._of_lanes(load) else tile.lanes).is_first, 0)
-            # Another nested loop around this one might be empty, and then nothing is filled.
-            if tile.counters.keys() <= self.nest.free(load) | self.kept | self.reduced:
-                self.filled.add(load)
-        missing = code.let("missing", missing)
-        span = code.allocate(held_as(load.dtype), capacity, length)
+    def _cached(self, load: Node, loops: list[int], frame: Frame) -> Span:
+        code, (length, capacity) = self.code, self.moves.extent(loops, frame)
+        span, used = code.allocate(held_as(load.dtype), capacity, length), length
+        if loops == [self.tiled.step]:
+            used = code.let("length", sizes.minimum(length, self.nest.loops[loops[0]].extent))
+        slot = self._slot(load, frame, used)
+        excess = code.let("excess", sizes.maximum(slot.offset + used - self.cached.room, 0))
+        missing = code.let("missing", excess + self._is_new(load, frame))
         with code.when(missing):
-            code.emit("copy", span, self.moves.read(load.attr, tile))
+            code.emit("copy", span, self.moves.read(load.attr, frame))
             with code.when(1 - excess):
-                code.emit("copy", slot, span._replace(length=slot.length))
+                code.emit("copy", slot, span._replace(length=used))
         with code.when(1 - missing):
-            code.emit("copy", span._replace(length=slot.length), slot)
+            code.emit("copy", span._replace(length=used), slot)
         return span
 
-    def _slot(self, load: Node, tile: Frame, length: Size) -> Span:
+    def _slot(self, load: Node, frame: Frame, length: Size) -> Span:
         number: Size = 0
-        for loop in sorted(self.nest.free(load) - self.kept):
-            at, extent = tile.counters[loop], self.nest.loops[loop].extent
-            if loop == self.moves.tiled.step:
-                length = self.code.let("length", sizes.minimum(length, extent))
-                at, extent = at // STEPS, sizes.ceil_divide(extent, STEPS)
-            number = number * extent + at
+        for loop in sorted(self.nest.free(load) & frame.trips.keys()):
+            number = number * frame.trips[loop].total + frame.trips[loop].number
         block = BLOCK_BYTES // load.dtype.itemsize
         offset = self.code.let("slot", number * sizes.ceil_divide(length, block) * block)
-        return Span(self.caches[load], length, offset)
+        return Span(self.buffers[load], length, offset)
+
+    def _is_new(self, load: Node, frame: Frame) -> Size:
+        """1 if the load's slot has yet to be filled with these elements, and else 0."""
+        if (place := (load, frame.lanes is not None)) in self.filled:
+            return 0
+        still = sorted(frame.trips.keys() - self.nest.free(load))
+        # Another nested loop around this one might be empty, and then nothing is filled.
+        if all(self.nest.loops[n].role == Role.REDUCED for n in still):
+            self.filled.add(place)
+        repeats = sum((frame.trips[n].number for n in still), self._since_it_moved(load))
+        return sizes.maximum(1 - self.code.let("repeats", repeats), 0)
+
+    def _since_it_moved(self, load: Node) -> Size:
+        """Positive if the core's last tile of lanes had the same elements of it, and else 0."""
+        moves = ascend_residency.moving(self.nest, load)
+        passed: Size = 0
+        for loop in reversed(kept_order(self.nest, self.tiled)):
+            if loop in moves:
+                return passed and sizes.minimum(self.walked, passed)
+            passed += self.counters[loop]
+        return self.walked

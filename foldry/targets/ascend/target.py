@@ -24,6 +24,7 @@ from foldry.runtime.variant import Binary, Facts, Pass
 from foldry.schedules import ascend as schedules
 from foldry.schedules import ascend_rule
 from foldry.schedules.ascend import TILES, AscendSchedule, OnCpu
+from foldry.schedules.ascend_passes import Passes, passes
 from foldry.schedules.ascend_single import single
 from foldry.sizes import Size
 from foldry.targets.ascend import export
@@ -98,8 +99,10 @@ class AscendTarget:
             binary = self.host.build(name, kernel, facts, schedule.schedule)
             return for_host(binary, self.host.device)
         programs, planned = _named_programs(name, kernel, facts, schedule, self.product)
-        passes = tuple(Pass(each.symbol, _words(each), self.product.cores, 0) for each in programs)
-        return Binary(tiles.encode(programs), passes, planned.workspace, planned.derived)
+        functions = tuple(
+            Pass(each.symbol, _words(each), self.product.cores, 0) for each in programs
+        )
+        return Binary(tiles.encode(programs), functions, planned.workspace, planned.derived)
 
     def source(self, name: str, kernel: Kernel, facts: Facts, schedule: Schedule) -> str:
         if isinstance(schedule, OnCpu):
@@ -160,6 +163,8 @@ def _shrunk(
             break
         if max(each.buffer_bytes for each in programs) <= product.buffer_bytes:
             return schedule
+    if wanted.broadcasts != "reloaded":
+        return _shrunk(kernel, facts, dataclasses.replace(wanted, broadcasts="reloaded"), product)
     if wanted.rows == "resident":
         streamed = dataclasses.replace(wanted, rows="merged", long_rows=False)
         return _shrunk(kernel, facts, streamed, product)
@@ -171,14 +176,14 @@ def _shrunk(
 @functools.lru_cache(maxsize=256)
 def _programs(
     kernel: Kernel, facts: Facts, schedule: AscendSchedule, product: Product
-) -> tuple[list[TileProgram], schedules.Passes]:
-    planned = schedules.passes(kernel, facts, schedule, product)
+) -> tuple[list[TileProgram], Passes]:
+    planned = passes(kernel, facts, schedule, product)
     return [lower("", nest, tiled, schedule, product) for nest, tiled in planned.nests], planned
 
 
 def _named_programs(
     name: str, kernel: Kernel, facts: Facts, schedule: AscendSchedule, product: Product
-) -> tuple[list[TileProgram], schedules.Passes]:
+) -> tuple[list[TileProgram], Passes]:
     programs, planned = _programs(kernel, facts, schedule, product)
     return [each._replace(symbol=f"{name}_{n}") for n, each in enumerate(programs)], planned
 

@@ -1,8 +1,8 @@
 """Moves tiles between global memory and the Unified Buffer, and repeats vectors across them."""
 
-import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from foldry import sizes
 from foldry.compiler.ir import Node
@@ -26,6 +26,11 @@ def operand_of(pointer: str) -> int:
     return int(pointer.removeprefix("operand"))
 
 
+class Trip(NamedTuple):
+    number: Size
+    total: Size
+
+
 @dataclass(frozen=True)
 class Frame:
     """Where values are computed: how long each is, and what is known there already."""
@@ -37,10 +42,7 @@ class Frame:
     known: dict[Node, Span] = field(default_factory=dict)
     lanes: "Frame | None" = None  # around a tile, the frame that has one value a lane
     number: Size = 0  # of a tile, among those of the reduced loops
-    is_first: Size = 0  # positive in a core's first lanes, or in the first tile of its lanes
-
-    def inside(self, counters: dict[int, Size]) -> "Frame":
-        return dataclasses.replace(self, counters=self.counters | counters, known=dict(self.known))
+    trips: dict[int, Trip] = field(default_factory=dict)  # of the open loops that are not kept
 
 
 class Transfers:
