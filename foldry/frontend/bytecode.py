@@ -44,6 +44,30 @@ def may_write(code: CodeType) -> bool:
     )
 
 
+@functools.lru_cache(maxsize=1024)
+def written(code: CodeType) -> frozenset[str]:
+    """The names in the likes of `self.buffer[:] = ` and `log.append`."""
+    steps = [(step, span) for step in instructions(code) if (span := _span(step))]
+    writes = [span for x, span in steps if x.opname in _ITEM_WRITES or _name(x) in _WRITING_CALLS]
+    return frozenset(
+        name
+        for step, (start, stop) in steps
+        if (name := _name(step)) and any(first <= start and stop <= last for first, last in writes)
+    )
+
+
+def _name(step: dis.Instruction) -> str | None:
+    return step.argval if step.opcode in (*dis.hasname, *dis.hasfree) else None
+
+
+def _span(step: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]] | None:
+    """Where its expression starts and stops in the source, each as a line and a column."""
+    match step.positions:
+        case (int(line), int(last_line), int(column), int(last_column)):
+            return (line, column), (last_line, last_column)
+    return None
+
+
 def _is_in_place(step: dis.Instruction) -> bool:
     return step.opname == "BINARY_OP" and step.argrepr.endswith("=")
 

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from foldry.errors import is_library_file
-from foldry.frontend.bytecode import instructions, may_write, rebound
+from foldry.frontend.bytecode import instructions, may_write, rebound, written
 from foldry.frontend.lifting import Holders, with_lifted_names
-from foldry.frontend.undoing import Attribute, Elements, Items, Key, Place, undoing_leaks
+from foldry.frontend.undoing import Attribute, Elements, Items, Key, Place, Unclaimed, undoing_leaks
 from foldry.runtime.arrays import is_array
 
 _WATCHED_BYTES = 256 * 1024  # arrays up to this size are copied, to notice when they change
@@ -130,8 +130,9 @@ class _Survey:
         self._holds_arrays = holds_arrays
         # What the conditions are about, and what the code can do to those places.
         self._bindings: list[tuple[str, Place]] = []
-        self._contents: list[Place] = []
+        self._contents: dict[int, Place] = {}  # by id
         self._rebound: set[str] = set()
+        self._written: set[str] = set()
         self._may_write = False
         self._names: set[str] = set()  # of the attributes that the code reads
         self._owners: list[tuple[Any, set[str]]] = []  # each with the attributes already followed
@@ -150,7 +151,15 @@ class _Survey:
     def writable(self) -> list[Place]:
         rebinds_any = not self._rebound.isdisjoint(_REBINDING)
         bindings = [place for name, place in self._bindings if rebinds_any or name in self._rebound]
-        return bindings + self._contents if self._may_write else bindings
+        if not self._may_write:
+            return bindings
+        named = self._rebound | self._written
+        pending, own = [place.read() for name, place in self._bindings if name in named], set()
+        while pending:
+            if (key := id(pending.pop())) in self._contents and key not in own:
+                own.add(key)
+                pending += items.read() if isinstance(items := self._contents[key], Items) else ()
+        return bindings + [x if key in own else Unclaimed(x) for key, x in self._contents.items()]
 
     def _lift_arrays(self, fn: types.FunctionType) -> None:
         """Follow the function's own bindings, but not on to the large arrays that they hold."""
@@ -203,7 +212,7 @@ class _Survey:
             self.is_volatile = True
         elif isinstance(x, np.ndarray):
             self._expect("{0}.shape == {1} and {0}.tobytes() == {2}", x, x.shape, x.tobytes())
-            self._contents.append(Elements(x))
+            self._contents[id(x)] = Elements(x)
         elif isinstance(x, types.FunctionType):
             self._visit_function(x)
         elif isinstance(x, types.MethodType):
@@ -228,6 +237,7 @@ class _Survey:
             self._pending.append(getattr(fn, "__wrapped__", None))
             return
         self._may_write |= may_write(fn.__code__)
+        self._written |= written(fn.__code__)
         global_names = set()
         for instruction in instructions(fn.__code__):
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
@@ -252,7 +262,7 @@ class _Survey:
         if isinstance(x, tuple | frozenset):
             self._pending += x
         elif isinstance(x, list | set | deque | dict):
-            self._contents.append(Items(x))
+            self._contents[id(x)] = Items(x)
             for items in (x, x.values()) if isinstance(x, dict) else (x,):
                 self._expect("{}({}, {})", _same_items, items, tuple(items))
                 self._pending += items

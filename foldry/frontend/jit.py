@@ -103,8 +103,8 @@ class Jit(Dispatcher):
             args, kwargs = trees.unflatten(arguments, iter(tracers))
             return redirected(self._fn)(*args, **kwargs)
 
-        with Start(writable_by(self._fn, *trees.fixed_values(arguments))) as start:
-            graph = trace_from(start, fn, tuple(given), {})
+        start = Start(writable_by(self._fn, *trees.fixed_values(arguments)))
+        graph = trace_from(start, fn, tuple(given), {})
         adopted = list(map(arrays.adopt, given))
         module = shared_module(graph, self._target_for(adopted, graph))
         return module.bind(given, graph.captured)(*adopted)
@@ -127,18 +127,18 @@ class Jit(Dispatcher):
             return known
         if guards is None or not (guards.volatile or guards.holds()):
             guards = Guards(self._fn, *trees.fixed_values(outline), lifts=True)
-        with Start(guards.writable) as start:
-            graph = None
-            if not isinstance(known, Guards):
-                specs = (
-                    x if arrays.is_number(x) else Spec(*kind)
-                    for x, kind in zip(leaves, kinds, strict=True)
-                )
-                args, kwargs = trees.unflatten(outline, specs)
-                graph = trace_hiding_sizes(start, guards.lifting(self._fn), args, kwargs)
-            serves_any_size = graph is not None
-            if graph is None:
-                graph, guards = self._trace_sizes(start, guards, outline, leaves)
+        start = Start(guards.writable)
+        graph = None
+        if not isinstance(known, Guards):
+            specs = (
+                x if arrays.is_number(x) else Spec(*kind)
+                for x, kind in zip(leaves, kinds, strict=True)
+            )
+            args, kwargs = trees.unflatten(outline, specs)
+            graph = trace_hiding_sizes(start, guards.lifting(self._fn), args, kwargs)
+        serves_any_size = graph is not None
+        if graph is None:
+            graph, guards = self._trace_sizes(start, guards, outline, leaves)
         guards.expire_if_broken()
         traced = _traced(graph, outline, leaves, guards)
         self._for_any_size.put(key, traced if serves_any_size else guards, leaves, traced.fixed)

@@ -46,8 +46,8 @@ def is_leaf(x: Any) -> bool:
 def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     """The graph of `fn` for arguments like these, in which a Spec may stand for an array."""
     _, outline = trees.flatten((args, kwargs), is_leaf)
-    with Start(writable_by(fn, *trees.fixed_values(outline))) as start:
-        return trace_from(start, fn, args, kwargs)
+    start = Start(writable_by(fn, *trees.fixed_values(outline)))
+    return trace_from(start, fn, args, kwargs)
 
 
 def trace_from(

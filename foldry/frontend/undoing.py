@@ -15,6 +15,7 @@ import numpy as np
 
 from foldry import trees
 from foldry.errors import unsupported
+from foldry.frontend.recording import ChangedArrayError
 from foldry.frontend.tracer import Tracer
 
 _UNBOUND = object()
@@ -112,35 +113,39 @@ class Elements(NamedTuple):
         self.array[...] = state
 
 
+class Unclaimed(NamedTuple):
+    """Contents that the code does not write by name, so a change may be another thread's."""
+
+    contents: Place
+
+    def read(self) -> Any:
+        return self.contents.read()
+
+    def has(self, state: Any) -> bool:
+        return self.contents.has(state)
+
+    def write(self, state: Any) -> None:
+        # Taking back another thread's change would lose it. Leaving the function's would repeat it.
+        if threading.active_count() > 1:
+            what = "a container or an array that a thread or an alias changes during a trace"
+            raise ChangedArrayError(*unsupported(what, "pass it as an argument").args)
+        self.contents.write(state)
+
+
 class Start:
     """The state of some places when a call began."""
 
     def __init__(self, places: Iterable[Place]) -> None:
         self._states = [(place, place.read()) for place in places]
-        self._undone: dict[int, Any] = {}  # by number, what each place that was rewound had
+        self._has_run = False
         self.spoilt: list[Any] = []  # arrays that a run changed after its graph had read them
 
     def rewind(self) -> None:
-        for number, (place, state) in enumerate(self._states):
+        """Call before each run."""
+        for place, state in self._states if self._has_run else ():
             if not place.has(state):
-                self._undone[number] = place.read()
                 place.write(state)
-
-    def __enter__(self) -> "Start":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        """Gives back what another thread may have written.
-
-        A binding is a place only if the code names it, but nothing says which contents it writes.
-        """
-        if threading.active_count() == 1:
-            return
-        for number, undone in self._undone.items():
-            place, state = self._states[number]
-            is_repeated = not place.has(state)  # by the last run, so it was the function's own
-            if isinstance(place, Items | Elements) and not (is_repeated or _holds_tracer([undone])):
-                place.write(undone)
+        self._has_run = True
 
 
 def undoing_leaks(fn: Callable[..., Any], reachable: Collection[Any]) -> Callable[..., Any]:

@@ -11,15 +11,16 @@ from foldry.runtime.program import Role
 from foldry.runtime.variant import Facts
 
 Loops: TypeAlias = Literal["kept", "reduced", "nested"]
+_NAMES = get_args(Loops)
 
 
 def check_loop_names(*names: str) -> None:
-    if unknown := set(names) - set(get_args(Loops)):
+    if unknown := set(names).difference(_NAMES):
         raise ValueError(f"loops are 'kept', 'reduced' or 'nested', not {unknown.pop()!r}")
 
 
 def loops_named(loops: Loops, form: Nest | Geometry | Facts) -> list[int]:
-    wanted = get_args(Loops).index(loops)
+    wanted = _NAMES.index(loops)
     roles = [form.loops[number].role for number in range(len(form.loops))]
     return [number for number, role in enumerate(roles) if min(role, 2) == wanted]
 

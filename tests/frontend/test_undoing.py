@@ -65,6 +65,12 @@ def new_state():
     return State()
 
 
+@pytest.fixture(params=[1, 2], ids=["alone", "beside-a-thread"])
+def threads(request, monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: request.param)
+    return request.param
+
+
 # Each needs what a first run is not told: a size, a number's value, or the stand-ins.
 ENDINGS = [lambda y, x, n: y / len(x), lambda y, x, n: y * len(range(n)), lambda y, x, n: float(y)]
 
@@ -83,13 +89,17 @@ ENDINGS = [lambda y, x, n: y / len(x), lambda y, x, n: y * len(range(n)), lambda
         counts_beside_a_generator,
     ],
 )
-def test_a_call_takes_effect_once(monkeypatch, step, ending):
+def test_a_call_takes_effect_once(monkeypatch, step, ending, threads):
     def results(wrap):
         monkeypatch.setitem(globals(), "STEPS", 0)
         state, fn = new_state(), wrap(lambda state, x, n: ending(step(state, x), x, n))
         return [fn(state, np.ones(100), 2) for _ in range(3)]
 
-    assert results(foldry.jit) == results(lambda fn: fn)
+    if threads > 1 and step is scales_a_buffer:  # it writes through `out=`, not by name
+        with pytest.raises(foldry.UnsupportedError, match="a thread or an alias"):
+            results(foldry.jit)
+    else:
+        assert results(foldry.jit) == results(lambda fn: fn)
 
 
 def test_trace_takes_effect_once(run):
@@ -116,7 +126,7 @@ def test_a_reset_is_not_skipped_when_the_state_comes_again():
         assert (flush(np.ones(3)), state.carry) == (8, 0)
 
 
-def test_a_setting_that_is_put_back_stays_put_back():
+def test_a_setting_that_is_put_back_stays_put_back(threads):
     state = types.SimpleNamespace(gain=1, stack=[1])
 
     def fn(x):
@@ -130,30 +140,46 @@ def test_a_setting_that_is_put_back_stays_put_back():
     assert (foldry.jit(fn)(np.ones(100)), state.gain) == (8, 1)
 
 
-def test_a_change_by_another_thread_is_kept():
-    state = types.SimpleNamespace(gain=1, table={"bias": 0})
+def test_a_reset_through_an_alias_is_taken_back_or_refused(threads):
+    buffer = np.ones(3)
+
+    @foldry.jit
+    def fn(x):
+        y, alias = x * buffer.sum(), buffer
+        alias[:] = 0
+        return y.sum() / len(x)
+
+    if threads == 1:
+        assert fn(np.ones(100)) == 3
+    else:
+        with pytest.raises(foldry.UnsupportedError, match="a thread or an alias"):
+            fn(np.ones(100))
+
+
+def test_what_another_thread_writes_is_never_taken_back():
+    state = types.SimpleNamespace(gain=1, samples=[1])
     requests, replies = queue.SimpleQueue(), queue.SimpleQueue()
 
-    def reload():
-        requests.get()
-        state.gain = state.table["bias"] = 2
-        replies.put(None)
+    def produce():
         while requests.get():
+            state.gain += 1
+            state.samples.append(state.gain)
             replies.put(None)
 
     def fn(x):
         requests.put(True)
         replies.get(timeout=30)
-        y = x * state.gain + state.table["bias"]
-        y[0] = 0
+        y = x * state.gain
+        y[0] = sum(state.samples)
         return y.sum() / len(x)
 
-    thread = threading.Thread(target=reload, daemon=True)
+    thread = threading.Thread(target=produce, daemon=True)
     thread.start()
-    foldry.jit(fn)(np.ones(100))
+    with pytest.raises(foldry.UnsupportedError, match="a thread or an alias"):
+        foldry.jit(fn)(np.ones(100))
     requests.put(False)
     thread.join()
-    assert (state.gain, state.table) == (2, {"bias": 2})
+    assert (state.gain, state.samples) == (2, [1, 2])
 
 
 @pytest.mark.parametrize("size", [4, 100_000])
