@@ -93,7 +93,7 @@ def onnxruntime_calls(workload: Workload, arrays: Sequence[Any]) -> Calls:
         body = f"y = {others[name]}({', '.join(feeds)})"
     else:
         return []
-    element = {"float32": "float", "float64": "double"}.get(arrays[0].dtype.name, "float16")
+    element = {"float32": "float", "float64": "double"}.get(arrays[0].dtype.name, arrays[0].dtype)
     inputs = ", ".join(f"{element}{list(x.shape)} {name}" for name, x in feeds.items())
     header = '<ir_version: 10, opset_import: ["" : 23]>'
     model = onnx.parser.parse_model(f"{header} job ({inputs}) => (y) {{ {body} }}")

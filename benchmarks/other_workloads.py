@@ -74,6 +74,15 @@ def squashed_total(xp: Any, x: Any) -> Any:
     return xp.sum(xp.tanh(x), axis=0)
 
 
+def column_softmax(xp: Any, x: Any) -> Any:
+    weights = xp.exp(x - xp.max(x, axis=0, keepdims=True))
+    return weights / xp.sum(weights, axis=0, keepdims=True)
+
+
+def mixture_scores(xp: Any, x: Any, means: Any, precisions: Any) -> Any:
+    return xp.sum(-0.5 * ((x[:, None] - means) * precisions) ** 2, axis=-1)
+
+
 def _positive(xp: Any, *arrays: Any) -> tuple[Any, ...]:
     return tuple(abs(x) + 0.01 for x in arrays)
 
@@ -94,6 +103,7 @@ OTHERS = [
     plain("mean_frames_160MB", 0, (48, 720, 1152)),
     plain("max_rows_of_37", 1, (70_001, 37)),
     plain("max_frames_u8", 0, (30, 480, 640), "uint8"),
+    plain("max_rows_f16", 1, (6000, 512), "float16"),
     plain("min_all_i64", None, (1_500_007,), "int64"),
     plain("argmax_rows_of_10", 1, (250_000, 10)),
     plain("argmax_rows_of_1000", 1, (2500, 1000)),
@@ -114,6 +124,7 @@ OTHERS = [
     builtin("rms_norm_heads", rms_norm, (512, 32, 128), (128,)),
     Workload("cross_entropy", cross_entropy, ((4096, 500), (4096, 500)), grows=2),
     Workload("channel_softmax", channel_softmax, ((4, 21, 160, 160),)),
+    Workload("column_softmax", column_softmax, ((500, 3000),)),
     Workload("masked_softmax", masked_softmax, ((24, 300, 300), (300, 300))),
     Workload("batch_norm", standardised((0, 2, 3)), ((16, 48, 56, 56),)),
     Workload("group_norm", standardised((2, 3)), ((8, 32, 10, 1024),)),
@@ -128,6 +139,7 @@ OTHERS = [
     Workload("cosine_rows_of_50", cosine, ((30_000, 50), (30_000, 50)), grows=2),
     Workload("exceedances", exceedances, ((730, 4000),)),
     Workload("chamfer", chamfer, ((3000, 3), (1500, 3))),
+    Workload("mixture_scores", mixture_scores, ((20_000, 13), (16, 13), (16, 13))),
     Workload("squashed_total", squashed_total, ((3000, 600),)),
     plain("max_20", None, (20,), "float64"),
     plain("var_cols_50x12", 0, (50, 12), "float64"),

@@ -110,6 +110,7 @@ def random_schedule(choose):
         abreast=choose.choice([1, 2, 4, 8]),
         prefetch=choose.random() < 0.5,
         scratch=choose.choice([2**12, 5_000, 2**18, 2**18]),
+        block=choose.choice([1, 3, 16]),
     )
 
 

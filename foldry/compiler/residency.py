@@ -16,6 +16,7 @@ from foldry.runtime.program import Role
 from foldry.sizes import Size, symbol
 
 SCRATCH = "scratch"
+FIRST_COLUMN = "first_column"  # of the strip that is resident
 _LINE_ELEMENTS = 16
 
 
@@ -66,14 +67,20 @@ def for_row(nest: Nest, roots: Sequence[Node], row: int) -> tuple[Node, ...]:
     return ir.rewrite(roots, rule)
 
 
-def keep_rows(nest: Nest, room: int) -> Nest:
-    """For a nest with one reduced loop, whose rows share `room` bytes at the address SCRATCH."""
+def keep_rows(nest: Nest, room: int, strip: tuple[int, int] | None = None) -> Nest:
+    """For a nest with one reduced loop, whose rows share `room` bytes at the address SCRATCH.
+
+    `strip` is a kept loop and a width, if so many columns are kept side by side.
+    """
     (loop,) = nest.of(Role.REDUCED)
     kept = worth_keeping(nest.stores, lambda node: loop in nest.free(node))
-    strides = tuple(int(number == loop) for number in range(len(nest.loops)))
+    steps, offset = (
+        ({strip[0]: 1, loop: strip[1]}, -symbol(FIRST_COLUMN)) if strip else ({loop: 1}, 0)
+    )
+    strides = tuple(steps.get(number, 0) for number in range(len(nest.loops)))
     starts = (symbol(SCRATCH) + n * row_room(room, len(kept)) for n in range(len(kept)))
     rows = [Operand(node.dtype, start, strides) for node, start in zip(kept, starts, strict=True)]
-    places = {node: Place(len(nest.operands) + n) for n, node in enumerate(kept)}
+    places = {node: Place(len(nest.operands) + n, offset) for n, node in enumerate(kept)}
 
     known: dict[Node, Node] = {}
     for folds in stages(nest.values):

@@ -25,6 +25,7 @@ from foldry.schedules.flattening import (
 from foldry.sizes import Size
 
 DENSE_STRIDE = 4  # elements this close together are read as one block, gaps and all
+LINE_BYTES = 64  # of the cache
 SCRATCH_BYTES = 2**18  # fits in the L2 cache of every current core
 
 
@@ -46,6 +47,7 @@ class CpuSchedule:
     streams: int = 1  # parts of one row that a tile reads side by side, to keep the memory busier
     bypass: bool = False  # write a mapped row past the cache
     scratch: int = SCRATCH_BYTES  # the stack that resident rows share
+    block: int = 1  # steps of an outer kept loop that use each vector of lanes before the next
 
     def __post_init__(self) -> None:
         few = (1, 2, 4, 8)
@@ -58,8 +60,8 @@ class CpuSchedule:
             raise ValueError(f"rows are 'recomputed', 'resident' or 'merged', not {self.rows!r}")
         if not 2**12 <= self.scratch <= SCRATCH_BYTES:
             raise ValueError(f"scratch must be from 4096 to {SCRATCH_BYTES}, not {self.scratch}")
-        if min(self.strip, self.grain, self.split + 1) < 1:
-            raise ValueError("strip and grain must be at least 1, and split at least 0")
+        if min(self.strip, self.grain, self.block, self.split + 1) < 1:
+            raise ValueError("strip, grain and block must be at least 1, and split at least 0")
 
 
 def vector_loop(geometry: Geometry, schedule: CpuSchedule) -> int:
@@ -70,6 +72,11 @@ def vector_loop(geometry: Geometry, schedule: CpuSchedule) -> int:
 def group_loop(form: Nest | Geometry) -> int:
     """The one along which rows are taken abreast."""
     return form.of(Role.KEPT)[-1]
+
+
+def block_loop(form: Nest | Geometry, lane: int) -> int:
+    """The one that is taken in blocks: the kept loop around that of the lanes."""
+    return max(n for n in form.of(Role.KEPT) if n < lane)
 
 
 def facts(geometry: Geometry, schedule: CpuSchedule) -> Facts:
@@ -84,6 +91,8 @@ def facts(geometry: Geometry, schedule: CpuSchedule) -> Facts:
             known = {-1, *range(DENSE_STRIDE + 1)}
         elif schedule.abreast > 1 and number == group_loop(geometry):
             known = {0, 1}
+        elif schedule.block > 1 and number == block_loop(geometry, lane):
+            known = {0}
         fixed = tuple(stride if stride in known else None for stride in strides)
         loops.append(LoopFacts(int(role), extent if number in flat else None, fixed))
     return Facts(
@@ -105,6 +114,9 @@ def task_loops(nest: Nest, schedule: CpuSchedule) -> list[tuple[int, Size]]:
     if schedule.abreast > 1:
         lane, width = group_loop(nest), schedule.abreast
     loops = [(n, nest.loops[n].extent) for n in nest.of(Role.KEPT) if n != lane]
+    if schedule.block > 1:
+        rows, extent = loops.pop()
+        loops.append((rows, sizes.ceil_divide(extent, schedule.block)))
     if nest.loops[lane].role == Role.KEPT:
         loops.append((lane, sizes.ceil_divide(nest.loops[lane].extent, width)))
     return loops
@@ -124,7 +136,10 @@ def passes(kernel: Kernel, assumed: Facts, schedule: CpuSchedule) -> Passes:
 
     if assumed.split is None:
         if schedule.rows == "resident":  # first, or each flat copy would claim a row
-            nest = residency.keep_rows(nest, schedule.scratch)
+            strip = lane_loop(nest, schedule), schedule.strip * schedule.lanes
+            nest = residency.keep_rows(
+                nest, schedule.scratch, strip if schedule.strip > 1 else None
+            )
         return Passes([(flattened(nest, assumed), schedule)])
 
     stops_early = schedule.search and searching.may_stop_early(nest.stores)

@@ -47,19 +47,24 @@ def fit(wanted: CpuSchedule, kernel: Kernel, geometry: Geometry) -> CpuSchedule:
         unroll = min(unroll, 4)
     most_strip = MOST_STRIP_BYTES // (2 * about.state_bytes * lanes * copies or 1)
 
+    strip = max(min(wanted.strip, most_strip), 1) if vector == "kept" and reduced else 1
+    side_by_side = strip * lanes if strip > 1 else 1
     can_keep = (
         about.kept_rows
-        and vector == "reduced"
+        and (vector == "reduced" or strip > 1)
         and not split
         and len(geometry.of(Role.REDUCED)) == 1
         and "kept" not in flatten
-        and geometry.count(Role.REDUCED) <= longest_resident_row(kernel, wanted.scratch, abreast)
+        and geometry.count(Role.REDUCED) * side_by_side
+        <= longest_resident_row(kernel, wanted.scratch, abreast)
     )
+    # With a reduced loop left, a vector of lanes has nothing that could be read ahead of a block.
+    can_block = vector == "kept" and not reduced and lane > 0 and "kept" not in flatten
     return CpuSchedule(
         vector=vector,
         lanes=lanes,
         unroll=unroll,
-        strip=max(min(wanted.strip, most_strip), 1) if vector == "kept" and reduced else 1,
+        strip=strip,
         flatten=flatten,
         split=split,
         grain=wanted.grain,
@@ -74,6 +79,7 @@ def fit(wanted: CpuSchedule, kernel: Kernel, geometry: Geometry) -> CpuSchedule:
         and abreast == 1
         and not flatten,
         scratch=wanted.scratch,
+        block=wanted.block if can_block else 1,
     )
 
 

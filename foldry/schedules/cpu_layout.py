@@ -6,7 +6,7 @@ from dataclasses import replace
 from foldry.compiler.kernel import Kernel
 from foldry.runtime.geometry import Geometry
 from foldry.runtime.program import Role
-from foldry.schedules.cpu import DENSE_STRIDE, CpuSchedule, vector_loop
+from foldry.schedules.cpu import DENSE_STRIDE, CpuSchedule, block_loop, vector_loop
 from foldry.schedules.cpu_fit import fit, is_small_enough
 from foldry.schedules.flattening import Loops, flattened_loops, power_of_two
 from foldry.schedules.profile import Profile, profile
@@ -16,6 +16,7 @@ SPECIALISE_FROM = 2**17
 VECTORISE_FROM = 2**13  # the same, where the general kernel would be scalar
 CACHED_BYTES = 2**25  # what the last level may hold
 ENOUGH_TASKS = 16
+BLOCK = 16  # rows: distances in 16 dimensions are 2.3 times as fast, and more would evict results
 
 
 def elements_of(geometry: Geometry) -> int:
@@ -24,12 +25,17 @@ def elements_of(geometry: Geometry) -> int:
 
 
 def layout(kernel: Kernel, geometry: Geometry, full: int) -> CpuSchedule:
-    """Sets `vector`, `lanes`, `flatten` and `abreast`. `full` is the lanes in a register."""
+    """Sets `vector`, `lanes`, `flatten`, `abreast` and `block`. A register has `full` lanes."""
     about = profile(kernel)
     work, abreast = elements_of(geometry) * about.dearness, _abreast(about, geometry, full)
 
+    block = BLOCK if _rows_share_vectors(geometry) else 1
+
     def options(layouts: list[tuple[Loops, tuple[Loops, ...]]]) -> list[CpuSchedule]:
-        wanted = (CpuSchedule(name, full, flatten=flat, abreast=abreast) for name, flat in layouts)
+        wanted = (
+            CpuSchedule(name, full, flatten=flat, abreast=abreast, block=block if flat else 1)
+            for name, flat in layouts
+        )
         return [fit(each, kernel, geometry) for each in wanted]
 
     def cheapest(schedules: list[CpuSchedule]) -> CpuSchedule:
@@ -44,6 +50,22 @@ def layout(kernel: Kernel, geometry: Geometry, full: int) -> CpuSchedule:
     return cheapest(general + options(_flat_layouts(about, geometry)))
 
 
+def is_cached(about: Profile, geometry: Geometry) -> bool:
+    elements = sum(map(geometry.footprint, range(len(geometry.offsets))))
+    return elements * about.lane_bytes <= CACHED_BYTES
+
+
+def _rows_share_vectors(geometry: Geometry) -> bool:
+    """As in all the distances between points. Blocks would break up an operand that streams."""
+    *outer, lane = (geometry.loops[n].strides for n in geometry.of(Role.KEPT))
+    if not outer or not (reduced := geometry.of(Role.REDUCED)):
+        return False
+    paces = zip(outer[-1], lane, geometry.loops[reduced[-1]].strides, strict=True)
+    matrices = [(down, abs(across)) for down, across, along in paces if across and along]
+    shared = any(down == 0 for down, _ in matrices)
+    return shared and not any(down and across == 1 for down, across in matrices)
+
+
 def _abreast(about: Profile, geometry: Geometry, full: int) -> int:
     """As many rows as leave their states in registers, if the rows are short enough to gain."""
     vectors, rows = geometry.loops[-1].extent // full, geometry.count(Role.KEPT)
@@ -53,8 +75,7 @@ def _abreast(about: Profile, geometry: Geometry, full: int) -> int:
     if vectors <= 16:
         wanted = 8 if elements_of(geometry) >= SPECIALISE_FROM else 4
     elif vectors <= 96:  # from memory, such neighbours defeat the hardware's prefetcher
-        cached = elements_of(geometry) * about.lane_bytes * about.streams <= CACHED_BYTES
-        wanted = 1 if not cached else 4 if plain else 2
+        wanted = 1 if not is_cached(about, geometry) else 4 if plain else 2
     else:  # four long streams read 15% faster than one
         wanted = 4 if plain and rows >= 256 else 1
     return min(wanted, power_of_two(8 // about.fields))
@@ -62,10 +83,13 @@ def _abreast(about: Profile, geometry: Geometry, full: int) -> int:
 
 def _flat_layouts(about: Profile, geometry: Geometry) -> list[tuple[Loops, tuple[Loops, ...]]]:
     shorts: list[tuple[Loops, ...]] = [("reduced",), ("reduced", "reduced"), ("kept",)]
+    kept = geometry.of(Role.KEPT)
     if len(geometry.roles) > 2:
         shorts = [("nested", *more) for more in [(), *shorts]]
-    elif not _is_innermost_in_memory(geometry, geometry.of(Role.KEPT)[-1]):
+    elif not _is_innermost_in_memory(geometry, kept[-1]):
         shorts.pop()  # whole rows written out would only make one task of several
+    if len(kept) > 1 and geometry.loops[kept[-1]].extent < 8:  # points times a small matrix
+        shorts.append(("reduced", "kept"))
     names: tuple[Loops, ...] = ("kept", "reduced")
     return [
         (name, flatten)
@@ -95,6 +119,8 @@ def _cost(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> float:
         moving = [number for number in rolled if paces[number]]
         visits = math.prod(trips[n] for n in rolled if n <= max(moving, default=-1))
         visits *= math.prod(trips[number] for number in flattened if paces[number])
+        if schedule.block > 1 and not paces[block_loop(geometry, lane)]:
+            visits //= min(schedule.block, trips[block_loop(geometry, lane)])
         in_runs = any(paces[number] == 1 for number in flattened)
         cost += visits * _access_cost(paces[lane], schedule.lanes, in_runs)
         # Going down a matrix a column at a time pulls in each cache line once for every column.

@@ -9,9 +9,9 @@ from dataclasses import replace
 from foldry.compiler.kernel import Kernel
 from foldry.runtime.geometry import Geometry
 from foldry.runtime.program import Role
-from foldry.schedules.cpu import CpuSchedule, vector_loop
+from foldry.schedules.cpu import LINE_BYTES, SCRATCH_BYTES, CpuSchedule, vector_loop
 from foldry.schedules.cpu_fit import can_search, fit
-from foldry.schedules.cpu_layout import CACHED_BYTES, ENOUGH_TASKS, elements_of, layout
+from foldry.schedules.cpu_layout import CACHED_BYTES, ENOUGH_TASKS, elements_of, is_cached, layout
 from foldry.schedules.flattening import flattened_loops, power_of_two, steps
 from foldry.schedules.machines import Cpu
 from foldry.schedules.profile import Profile, profile
@@ -25,7 +25,9 @@ COLUMN_GRAIN = 256  # rows in a chunk of a strip, so that its states are a small
 # 1 KB, which the hardware's prefetcher cannot follow, and 6 ms in strips of 16 KB.
 STRIP_STATE_BYTES = 2**17
 CACHED_STRIP, NARROW_STRIP, WIDE_STRIP = 32, 128, 512  # in vectors
+RESIDENT_STRIP_BYTES = 256  # across a strip whose costly values stay on the stack
 FEW_COLUMNS = 128
+LONG_ROW = 2048  # from here, prefetching from the cache slows a layer norm by a fifth
 CACHED_ROW_BYTES = 2**18  # a longer row is gone from the L2 cache when the next stage wants it
 
 
@@ -55,6 +57,10 @@ def _lane_extent(schedule: CpuSchedule, geometry: Geometry) -> int:
 
 def _widened(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> CpuSchedule:
     """With no reduced loop left there are no tiles, and a vector of several registers stands in."""
+    if schedule.block > 1:  # each of its rows should get a whole cache line
+        line = LINE_BYTES // about.lane_bytes
+        is_long = _lane_extent(schedule, geometry) >= 4 * line
+        return replace(schedule, lanes=max(schedule.lanes, line * is_long))
     many_streams = _streams_rows(geometry, schedule)  # each should take whole cache lines
     one_chain = about.chained and not schedule.flatten
     if (many_streams or one_chain) and _lane_extent(schedule, geometry) >= 32 * schedule.lanes > 32:
@@ -90,8 +96,15 @@ def _with_strips(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> C
     cached_bytes = CACHED_STRIP * schedule.lanes * about.lane_bytes * length
     if about.stages + about.maps > 1 and cached_bytes <= CACHED_ROW_BYTES:
         widest = CACHED_STRIP  # so that later stages find it in the cache
+    if _keeps_columns(about, geometry):
+        widest = RESIDENT_STRIP_BYTES // (schedule.lanes * about.kept_itemsize)
     strip = power_of_two(STRIP_STATE_BYTES // (about.state_bytes * schedule.lanes or 1))
     return replace(schedule, strip=max(min(strip, widest), 2))
+
+
+def _keeps_columns(about: Profile, geometry: Geometry) -> bool:
+    room = RESIDENT_STRIP_BYTES * about.kept_rows * geometry.count(Role.REDUCED)
+    return 0 < room <= SCRATCH_BYTES and len(geometry.of(Role.REDUCED)) == 1
 
 
 def _with_split(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> CpuSchedule:
@@ -118,19 +131,34 @@ def _with_rows(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> Cpu
     """What passes from stage to stage."""
     width, in_columns = _task_width(schedule, geometry), schedule.vector == "kept"
     row_bytes = geometry.count(Role.REDUCED) * width * about.lane_bytes
-    cached = not schedule.split and row_bytes <= CACHED_ROW_BYTES
-    # Merging computes a kept value again in the map, which only a split or a strip makes up for.
-    repays = schedule.split or in_columns or not about.kept_rows
-    if about.merged_stages < about.stages and not cached and repays:
+    row_is_cached = not schedule.split and row_bytes <= CACHED_ROW_BYTES
+    if in_columns:  # merging slows a strip by more than a second pass over the cache takes
+        repays = not is_cached(about, geometry)
+    else:  # it computes a kept value again in the map, which only a split makes up for
+        repays = bool(schedule.split or not about.kept_rows)
+    if about.merged_stages < about.stages and not row_is_cached and repays:
         # Each tile then pays for one rescaling, so longer ones are cheaper.
         longer = 8 if _body_size(schedule, about, geometry) <= 48 else 4 if about.chained else 1
         zigzags = in_columns and width < FEW_COLUMNS
         return replace(
             schedule, rows="merged", unroll=max(schedule.unroll, longer), prefetch=zigzags
         )
-    prefetch = cached and schedule.vector == "reduced" and about.stages + about.maps > 1
+    if in_columns:
+        prefetch = _keeps_columns(about, geometry)
+    else:
+        prefetch = row_is_cached and _waits_for_rows(schedule, about, geometry)
     return replace(
         schedule, rows="resident" if about.kept_rows else "recomputed", prefetch=prefetch
+    )
+
+
+def _waits_for_rows(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> bool:
+    """Whether later stages leave the memory idle. Light ones over long, cached rows do not."""
+    streams = _lane_extent(schedule, geometry) >= LONG_ROW and is_cached(about, geometry)
+    return (
+        schedule.vector == "reduced"
+        and about.stages + about.maps > 1
+        and (about.chained or not streams)
     )
 
 

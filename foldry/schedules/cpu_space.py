@@ -7,6 +7,7 @@ from foldry.compiler.kernel import Kernel
 from foldry.runtime.geometry import Geometry
 from foldry.schedules import cpu_fit, cpu_rule
 from foldry.schedules.cpu import CpuSchedule
+from foldry.schedules.cpu_layout import BLOCK
 from foldry.schedules.flattening import Loops, flattened_loops
 from foldry.schedules.machines import Cpu
 from foldry.schedules.profile import profile
@@ -19,6 +20,7 @@ _FLATTENINGS: tuple[tuple[Loops, ...], ...] = (
     ("nested",),
     ("nested", "reduced"),
     ("reduced", "reduced"),
+    ("reduced", "kept"),
 )
 # Twice what the default rule allows. Beyond it, one compile could outlast the tuner's budget.
 _MOST_INSTRUCTIONS = 2 * cpu_fit.MOST_FLATTENED
@@ -55,6 +57,8 @@ def _steps(now: CpuSchedule, full: int, several_stages: bool) -> Iterator[CpuSch
         yield replace(now, unroll=unroll)
     for abreast in sorted({1, 2, 4, 8} - {now.abreast}, key=lambda n: abs(n - 4)):
         yield replace(now, abreast=abreast, unroll=min(now.unroll, 8 // abreast))
+    yield replace(now, block=1 if now.block > 1 else BLOCK)
+    yield replace(now, block=now.block * 4)
     yield replace(now, streams=1 if now.streams > 1 else 4)
     for lanes in (full, now.lanes * 2, now.lanes // 2):
         if 1 <= lanes <= min(4 * full, 64):

@@ -98,3 +98,9 @@ def test_the_exception_hook_is_left_alone():
         "assert sys.excepthook is sys.__excepthook__"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_maximum_of_halves_is_taken_in_float32():
+    graph = foldry.trace(lambda x: x.max(1), foldry.Spec((100, 500), "float16"))
+    source = foldry.compile(graph, "x86:avx2").kernels[0].source
+    assert "vmaxps" in source and "vpblendvb" not in source

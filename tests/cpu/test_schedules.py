@@ -38,6 +38,26 @@ def test_rows_stay_resident_as_long_as_they_fit(dtype, longest):
         assert module.kernels[0].schedule.rows == rows
 
 
+@pytest.mark.parametrize(("dtype", "longest"), [("float32", 1024), ("float64", 512)])
+def test_columns_stay_resident_as_long_as_they_fit(dtype, longest):
+    resident = CpuSchedule("kept", strip=8, rows="resident")
+    for length, width, rows in [
+        (longest, 65, "resident"),  # the second strip is one vector, which steps back
+        (longest, 200, "resident"),
+        (longest + 1, 65, "recomputed"),
+    ]:
+        x = fuzzing.guarded(sample(2, length, width, dtype=dtype), at_end=True)
+        module = fuzzing.run(lambda x: matrix.softmax(x, 1), [x], schedule=resident)
+        assert module.kernels[0].schedule.rows == rows
+
+
+@pytest.mark.parametrize("counts", [(2, 2000), (333, 77), (1000, 17)], ids=str)
+def test_distances_between_points_go_in_blocks(counts):
+    points = [fuzzing.guarded(sample(n, 13) * n, at_end=True) for n in (counts[0] * 9, counts[1])]
+    module = fuzzing.run(lambda a, b: ((a[:, None] - b) ** 2).sum(-1), points)
+    assert module.kernels[0].schedule.block > 1
+
+
 def test_a_flattened_nested_loop_shares_one_resident_row():
     def fn(x):
         return matrix.softmax(np.tanh(x).sum(-1))

@@ -123,14 +123,17 @@ class Instructions:
     def _product(self, a: Value, b: Value) -> Value:
         # Unfenced, LLVM fuses a product into some of the sums that use it and not into others:
         # `x * s - max(x * s)` would not be 0 at the maximum.
-        product = Value(tirx.Mul(a.tir, b.tir), a.dtype, a.lanes)
-        return self.intrinsic("arithmetic.fence", [product], a.dtype, a.lanes)
+        return self._fenced(Value(tirx.Mul(a.tir, b.tir), a.dtype, a.lanes))
+
+    def _fenced(self, x: Value) -> Value:
+        return self.intrinsic("arithmetic.fence", [x], x.dtype, x.lanes)
 
     def _cast(self, x: Value, dtype: DType) -> Value | None:
         half = _llvm_type(FLOAT16, x.lanes, half=True)
         if self.cpu.float16 and x.dtype == FLOAT16 and dtype == FLOAT32:
             body = f"%h = bitcast {{a}} %a0 to {half}\n%r = fpext {half} %h to {{r}}"
-            return self._inline("widen", body, [x], dtype)
+            # Unfenced, LLVM makes a maximum of such values a blend of halves, three times as slow.
+            return self._fenced(self._inline("widen", body, [x], dtype))
         if self.cpu.float16 and x.dtype == FLOAT32 and dtype == FLOAT16:
             body = f"%h = fptrunc {{a}} %a0 to {half}\n%r = bitcast {half} %h to {{r}}"
             return self._inline("narrow", body, [x], dtype)

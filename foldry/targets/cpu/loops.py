@@ -14,9 +14,17 @@ from foldry.compiler import ir
 from foldry.compiler.ir import Node
 from foldry.compiler.kernel import Place, Store, stages
 from foldry.compiler.nest import Nest
+from foldry.compiler.residency import FIRST_COLUMN
 from foldry.dtypes import BOOL, INT64, UINT64, DType
 from foldry.runtime.program import Role
-from foldry.schedules.cpu import CpuSchedule, bypassed_store, lane_loop, task_loops
+from foldry.schedules.cpu import (
+    LINE_BYTES,
+    CpuSchedule,
+    block_loop,
+    bypassed_store,
+    lane_loop,
+    task_loops,
+)
 from foldry.schedules.machines import Cpu
 from foldry.targets.accumulator import Accumulator, absorb, blocks
 from foldry.targets.cpu import prefetching
@@ -64,11 +72,26 @@ class LoopEmitter(LaneEmitter):
                     first,
                     self.code.named((task + 1) * vectors // self.size(tasks) - first),
                 )
+                self.indices[FIRST_COLUMN] = integer(self._vector_start(first))
                 self._strip_task()
             else:
-                with self.scope({loop: self._vector_start(task) if loop == self.lane else task}):
+                counter = self._vector_start(task) if loop == self.lane else task
+                with self.scope({loop: counter}), self._each_in_block():
                     self.hoist(self.nest.values)
                     self._stores()
+
+    @contextlib.contextmanager
+    def _each_in_block(self) -> Iterator[None]:
+        """What only the lanes move is loaded, and transposed, once for all the block's rows."""
+        if self.schedule.block == 1:
+            yield
+            return
+        rows = block_loop(self.nest, self.lane)
+        first = self.code.named(self.counters.pop(rows) * self.schedule.block)
+        stop = self.code.smaller(first + self.schedule.block, self.bounds(rows)[1])
+        self.hoist(self.nest.values)
+        with self.code.loop(first, stop) as row, self.scope({rows: row}):
+            yield
 
     def _vector_start(self, vector: Int) -> Int:
         extent = self.size(self.nest.loops[self.lane].extent)
@@ -138,7 +161,7 @@ class LoopEmitter(LaneEmitter):
         itemsize = self.nest.operands[place.operand].dtype.itemsize
         with self.scope({self.lane: start}):
             address = self.arrays[place.operand].address_of(self.index(place))
-        gap = (prefetching.LINE - address % prefetching.LINE) % prefetching.LINE
+        gap = (LINE_BYTES - address % LINE_BYTES) % LINE_BYTES
         first = self.code.smaller(gap // itemsize + start, stop)
         return self.code.select(gap % itemsize < 1, integer(first), integer(stop))
 

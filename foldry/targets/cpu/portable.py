@@ -25,4 +25,5 @@ def needs(kernel: Kernel, facts: Facts, schedule: CpuSchedule) -> Iterator[Size]
         yield innermost("kept") - schedule.abreast
     if schedule.rows == "resident":
         longest = longest_resident_row(kernel, schedule.scratch, schedule.abreast)
-        yield longest - innermost("reduced")
+        side_by_side = schedule.strip * schedule.lanes if schedule.strip > 1 else 1
+        yield longest - innermost("reduced") * side_by_side

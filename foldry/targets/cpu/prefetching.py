@@ -7,8 +7,7 @@ from foldry.compiler.ir import Node
 from foldry.compiler.kernel import Place, is_stage_result
 from foldry.compiler.nest import Nest
 from foldry.runtime.program import Role
-
-LINE = 64  # bytes in a cache line
+from foldry.schedules.cpu import LINE_BYTES
 
 
 def next_tile(nest: Nest, roots: Sequence[Node], loop: int, tile: int) -> list[Place]:
@@ -33,7 +32,7 @@ def next_rows(
     return [
         nest.moved(row, loop, step)
         for row in rows
-        for step in range(0, tile, LINE // nest.operands[row.operand].dtype.itemsize)
+        for step in range(0, tile, LINE_BYTES // nest.operands[row.operand].dtype.itemsize)
     ]
 
 
