@@ -2,7 +2,17 @@
 
 from typing import Any
 
-from workloads import Workload, builtin, cosine, layer_norm, logsumexp, plain, rms_norm, softmax
+from workloads import (
+    Workload,
+    builtin,
+    cosine,
+    layer_norm,
+    logsumexp,
+    nearest,
+    plain,
+    rms_norm,
+    softmax,
+)
 
 
 def log_softmax(xp: Any, x: Any) -> Any:
@@ -139,6 +149,7 @@ OTHERS = [
     Workload("cosine_rows_of_50", cosine, ((30_000, 50), (30_000, 50)), grows=2),
     Workload("exceedances", exceedances, ((730, 4000),)),
     Workload("chamfer", chamfer, ((3000, 3), (1500, 3))),
+    Workload("nearest_of_128", nearest, ((200, 128), (2000, 128))),
     Workload("mixture_scores", mixture_scores, ((20_000, 13), (16, 13), (16, 13))),
     Workload("squashed_total", squashed_total, ((3000, 600),)),
     plain("max_20", None, (20,), "float64"),

@@ -43,7 +43,7 @@ class CpuSchedule:
     rows: Literal["recomputed", "resident", "merged"] = "recomputed"  # between dependent stages
     prefetch: bool = False  # ask for the next rows: in a strip, or during a row's later stages
     search: bool = False  # argmax finds its tile first; a fold of bools stops once it is settled
-    abreast: int = 1  # rows folded side by side, with lanes along them
+    abreast: int = 1  # rows folded side by side, with lanes along them; nested ones too
     streams: int = 1  # parts of one row that a tile reads side by side, to keep the memory busier
     bypass: bool = False  # write a mapped row past the cache
     scratch: int = SCRATCH_BYTES  # the stack that resident rows share
@@ -69,9 +69,10 @@ def vector_loop(geometry: Geometry, schedule: CpuSchedule) -> int:
     return [n for n in loops_named(schedule.vector, geometry) if n not in flat][-1]
 
 
-def group_loop(form: Nest | Geometry) -> int:
-    """The one along which rows are taken abreast."""
-    return form.of(Role.KEPT)[-1]
+def group_loop(form: Nest | Geometry | Facts, lane: int) -> int:
+    """The one along which rows are taken abreast: the last of the role around the lanes' own."""
+    around = form.loops[lane].role - 1
+    return max(n for n in range(lane) if form.loops[n].role == around)
 
 
 def block_loop(form: Nest | Geometry, lane: int) -> int:
@@ -89,7 +90,7 @@ def facts(geometry: Geometry, schedule: CpuSchedule) -> Facts:
             known = {0, 1, -1}
         elif number == lane and schedule.lanes > 1:
             known = {-1, *range(DENSE_STRIDE + 1)}
-        elif schedule.abreast > 1 and number == group_loop(geometry):
+        elif schedule.abreast > 1 and number == group_loop(geometry, lane):
             known = {0, 1}
         elif schedule.block > 1 and number == block_loop(geometry, lane):
             known = {0}
@@ -112,7 +113,7 @@ def task_loops(nest: Nest, schedule: CpuSchedule) -> list[tuple[int, Size]]:
     """The kept loops, each with the number of tasks along it. That of the lanes comes last."""
     lane, width = lane_loop(nest, schedule), schedule.lanes * schedule.strip
     if schedule.abreast > 1:
-        lane, width = group_loop(nest), schedule.abreast
+        lane, width = group_loop(nest, lane), schedule.abreast
     loops = [(n, nest.loops[n].extent) for n in nest.of(Role.KEPT) if n != lane]
     if schedule.block > 1:
         rows, extent = loops.pop()
@@ -169,7 +170,8 @@ def _chunking(nest: Nest, assumed: Facts, schedule: CpuSchedule) -> Derived:
     rolled = dataclasses.replace(nest, loops=loops)
     tasks = sizes.product(count for _, count in task_loops(rolled, schedule))
     length = sizes.product(nest.loops[n].extent for n in nest.of(Role.REDUCED))
-    tile = schedule.unroll * (schedule.lanes if schedule.vector == "reduced" else 1)
+    # No chunk but the last may be shorter than a vector, since a ragged one steps back.
+    tile = schedule.unroll * (schedule.lanes if schedule.vector == "reduced" else schedule.abreast)
     tile *= 9 if schedule.streams > 1 else 1  # streams a power of two apart would share cache sets
     return chunking(
         nest.loops[assumed.split].extent,

@@ -38,8 +38,9 @@ def fit(wanted: CpuSchedule, kernel: Kernel, geometry: Geometry) -> CpuSchedule:
     search = wanted.search and can_search(vector, about, geometry)
 
     abreast = 1
-    if along_rows and not (flatten or split or search):
-        rows = geometry.loops[group_loop(geometry)].extent
+    along_nested_rows = vector == "nested" and len(geometry.roles) == 3
+    if not flatten and (along_nested_rows or (along_rows and not (split or search))):
+        rows = geometry.loops[group_loop(geometry, lane)].extent
         abreast = power_of_two(min(wanted.abreast, lanes, rows, MOST_FLATTENED / (about.size or 1)))
     copies = steps(geometry, flattened) * abreast
     unroll = min(wanted.unroll, power_of_two(MOST_FLATTENED // (copies * about.instructions or 1)))
@@ -51,7 +52,7 @@ def fit(wanted: CpuSchedule, kernel: Kernel, geometry: Geometry) -> CpuSchedule:
     side_by_side = strip * lanes if strip > 1 else 1
     can_keep = (
         about.kept_rows
-        and (vector == "reduced" or strip > 1)
+        and (vector == "reduced" or strip > 1 or abreast > 1)
         and not split
         and len(geometry.of(Role.REDUCED)) == 1
         and "kept" not in flatten

@@ -69,6 +69,8 @@ def _rows_share_vectors(geometry: Geometry) -> bool:
 def _abreast(about: Profile, geometry: Geometry, full: int) -> int:
     """As many rows as leave their states in registers, if the rows are short enough to gain."""
     vectors, rows = geometry.loops[-1].extent // full, geometry.count(Role.KEPT)
+    if len(geometry.roles) > 2:
+        return 8 if vectors <= 32 else 4
     if not about.stages or rows < ENOUGH_TASKS:
         return 1
     plain = about.stages + about.maps + about.streams == 2 and not about.chained

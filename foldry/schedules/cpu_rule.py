@@ -28,6 +28,7 @@ CACHED_STRIP, NARROW_STRIP, WIDE_STRIP = 32, 128, 512  # in vectors
 RESIDENT_STRIP_BYTES = 256  # across a strip whose costly values stay on the stack
 FEW_COLUMNS = 128
 LONG_ROW = 2048  # from here, prefetching from the cache slows a layer norm by a fifth
+FIRST_LEVEL_BYTES = 2**15
 CACHED_ROW_BYTES = 2**18  # a longer row is gone from the L2 cache when the next stage wants it
 
 
@@ -78,6 +79,8 @@ def _with_tiles(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> Cp
         return replace(schedule, lanes=lanes, unroll=8, search=True, abreast=1)
     if schedule.lanes == 1:
         unroll = 1 if size > 48 else 2
+    elif _streams_nested_rows(schedule, geometry):  # each step of a tile would add as many
+        unroll = 1
     elif about.chained and size <= 128:  # the emitter interleaves four calls of a function
         unroll = max(4 // schedule.abreast, 1)
     elif schedule.abreast > 1:
@@ -87,9 +90,23 @@ def _with_tiles(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> Cp
     return replace(schedule, unroll=unroll)
 
 
+def _streams_nested_rows(schedule: CpuSchedule, geometry: Geometry) -> bool:
+    """Whether each step of a nested loop reads a row of its own, as in `x.max(0).sum(0)`."""
+    lane, innermost = vector_loop(geometry, schedule), len(geometry.loops) - 1
+    if len(geometry.roles) < 3 or schedule.vector != "kept":
+        return False
+    steps = (geometry.loops[n].strides for n in (lane, geometry.of(Role.REDUCED)[-1], innermost))
+    return any(
+        0 < abs(across) < abs(down) < abs(nested)
+        for across, down, nested in zip(*steps, strict=True)
+    )
+
+
 def _with_strips(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> CpuSchedule:
     if schedule.vector != "kept" or not _streams_rows(geometry, schedule):
         return schedule
+    if about.fields > 1 and _shares_its_matrices(schedule, about, geometry):
+        return schedule  # with its states in registers, a Viterbi step is 2.6 times as fast
     length = geometry.count(Role.REDUCED)
     vectors = _rolled_rows(schedule, geometry) // schedule.lanes * max(length // COLUMN_GRAIN, 1)
     widest = WIDE_STRIP if vectors >= WIDE_STRIP * ENOUGH_TASKS // 2 else NARROW_STRIP
@@ -100,6 +117,18 @@ def _with_strips(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> C
         widest = RESIDENT_STRIP_BYTES // (schedule.lanes * about.kept_itemsize)
     strip = power_of_two(STRIP_STATE_BYTES // (about.state_bytes * schedule.lanes or 1))
     return replace(schedule, strip=max(min(strip, widest), 2))
+
+
+def _shares_its_matrices(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> bool:
+    """Whether all that the lanes read down the rows is small, and used again by an outer loop."""
+    lane, rows = geometry.loops[vector_loop(geometry, schedule)], geometry.of(Role.REDUCED)
+    *outer, _ = geometry.of(Role.KEPT)
+    return bool(outer) and all(
+        not geometry.loops[outer[-1]].strides[n]
+        and geometry.footprint(n) * about.lane_bytes <= FIRST_LEVEL_BYTES
+        for n, across in enumerate(lane.strides)
+        if across and any(geometry.loops[loop].strides[n] for loop in rows)
+    )
 
 
 def _keeps_columns(about: Profile, geometry: Geometry) -> bool:

@@ -41,13 +41,10 @@ class Accumulator:
             self.add(self.take(slot), slot)
 
     def take(self, slot: Int = 0) -> list[Value]:
-        """The block's state, leaving it empty. Narrow integers have no room for more, so widen."""
+        """The block's state, leaving it empty."""
         state = read(self.running, slot)
         self.emitter.reset(self.reducer, self.running, slot)
-        return [
-            field if field.dtype.kind == "f" else field.cast(wide.dtype)
-            for field, wide in zip(state, self.total, strict=True)
-        ]
+        return state
 
     def add(self, state: Sequence[Value], slot: Int = 0) -> None:
         total = read(self.total, slot)

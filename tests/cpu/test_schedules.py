@@ -58,6 +58,36 @@ def test_distances_between_points_go_in_blocks(counts):
     assert module.kernels[0].schedule.block > 1
 
 
+def scores(a, b):
+    return (a[:, None] * b).sum(-1)
+
+
+@pytest.mark.parametrize("split", [0, 64])
+@pytest.mark.parametrize(
+    ("fn", "dtype"),
+    [
+        (lambda a, b: scores(a, b).argmin(1), "float64"),
+        (lambda a, b: matrix.softmax(scores(a, b) / 8), "float32"),
+        (lambda a, b: (a[:, None] + b).argmax(-1).sum(1), "int32"),
+        (lambda a, b: (a[:, None] != b).sum(-1).max(1), "uint8"),
+    ],
+)
+def test_nested_rows_abreast_of_every_ragged_size(fn, dtype, split):
+    schedule = CpuSchedule("nested", unroll=2, split=split, rows="resident", abreast=8)
+    for count, depth in [(8, 40), (19, 37), (70, 600)]:
+        for at_end in (False, True):
+            inputs = [fuzzing.guarded(sample(n, depth, dtype=dtype), at_end) for n in (3, count)]
+            module = fuzzing.run(fn, inputs, schedule=schedule, named=True)
+            assert module.kernels[0].schedule.abreast == 8
+
+
+@pytest.mark.parametrize("value", [np.True_, np.uint8(255), np.int8(-128), np.int16(-(2**15))])
+def test_narrow_sums_abreast_have_room_for_their_lanes(value):
+    x = np.full((8, 140_001), value)
+    module = fuzzing.run(lambda x: x.sum(1), [x], schedule=CpuSchedule(lanes=64, abreast=8))
+    assert module.kernels[0].schedule.abreast == 8
+
+
 def test_a_flattened_nested_loop_shares_one_resident_row():
     def fn(x):
         return matrix.softmax(np.tanh(x).sum(-1))
