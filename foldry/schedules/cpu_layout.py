@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from foldry.compiler.kernel import Kernel
-from foldry.runtime.geometry import Geometry
+from foldry.runtime.geometry import SHORT, Geometry
 from foldry.runtime.program import Role
 from foldry.schedules.cpu import DENSE_STRIDE, CpuSchedule, block_loop, vector_loop
 from foldry.schedules.cpu_fit import fit, is_small_enough
@@ -69,8 +69,8 @@ def _rows_share_vectors(geometry: Geometry) -> bool:
 def _abreast(about: Profile, geometry: Geometry, full: int) -> int:
     """As many rows as leave their states in registers, if the rows are short enough to gain."""
     vectors, rows = geometry.loops[-1].extent // full, geometry.count(Role.KEPT)
-    if len(geometry.roles) > 2:
-        return 8 if vectors <= 32 else 4
+    if len(geometry.roles) > 2:  # a short nested loop is better written out
+        return 1 if geometry.loops[-1].extent <= SHORT else 8 if vectors <= 32 else 4
     if not about.stages or rows < ENOUGH_TASKS:
         return 1
     plain = about.stages + about.maps + about.streams == 2 and not about.chained
