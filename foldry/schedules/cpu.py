@@ -71,8 +71,9 @@ def vector_loop(geometry: Geometry, schedule: CpuSchedule) -> int:
 
 def group_loop(form: Nest | Geometry | Facts, lane: int) -> int:
     """The one along which rows are taken abreast: the last of the role around the lanes' own."""
-    around = form.loops[lane].role - 1
-    return max(n for n in range(lane) if form.loops[n].role == around)
+    role, roles = form.loops[lane].role, [form.loops[n].role for n in range(len(form.loops))]
+    around = role + 1 if role > Role.REDUCED and role + 1 in roles else role - 1
+    return max(n for n, each in enumerate(roles) if each == around)
 
 
 def block_loop(form: Nest | Geometry, lane: int) -> int:

@@ -30,7 +30,7 @@ def fit(wanted: CpuSchedule, kernel: Kernel, geometry: Geometry) -> CpuSchedule:
     if any(loop.extent == 0 for loop in geometry.loops):
         return CpuSchedule(vector, 1, 1)
 
-    lane = max(set(loops_named(vector, geometry)) - flattened)
+    lane = [n for n in loops_named(vector, geometry) if n not in flattened][-1]
     lanes = min(wanted.lanes, power_of_two(geometry.loops[lane].extent))
     reduced = set(geometry.of(Role.REDUCED)) - flattened
     along_rows = vector == "reduced" and len(geometry.roles) == 2
@@ -38,8 +38,7 @@ def fit(wanted: CpuSchedule, kernel: Kernel, geometry: Geometry) -> CpuSchedule:
     search = wanted.search and can_search(vector, about, geometry)
 
     abreast = 1
-    along_nested_rows = vector == "nested" and len(geometry.roles) == 3
-    if not flatten and (along_nested_rows or (along_rows and not (split or search))):
+    if not flatten and (vector == "nested" or (along_rows and not (split or search))):
         rows = geometry.loops[group_loop(geometry, lane)].extent
         abreast = power_of_two(min(wanted.abreast, lanes, rows, MOST_FLATTENED / (about.size or 1)))
     copies = steps(geometry, flattened) * abreast
@@ -52,7 +51,7 @@ def fit(wanted: CpuSchedule, kernel: Kernel, geometry: Geometry) -> CpuSchedule:
     side_by_side = strip * lanes if strip > 1 else 1
     can_keep = (
         about.kept_rows
-        and (vector == "reduced" or strip > 1 or abreast > 1)
+        and (vector == "reduced" or strip > 1 or (abreast > 1 and len(geometry.roles) == 3))
         and not split
         and len(geometry.of(Role.REDUCED)) == 1
         and "kept" not in flatten

@@ -6,9 +6,9 @@ from dataclasses import replace
 from foldry.compiler.kernel import Kernel
 from foldry.runtime.geometry import SHORT, Geometry
 from foldry.runtime.program import Role
-from foldry.schedules.cpu import DENSE_STRIDE, CpuSchedule, block_loop, vector_loop
+from foldry.schedules.cpu import DENSE_STRIDE, CpuSchedule, block_loop, group_loop, vector_loop
 from foldry.schedules.cpu_fit import fit, is_small_enough
-from foldry.schedules.flattening import Loops, flattened_loops, power_of_two
+from foldry.schedules.flattening import Loops, flattened_loops, loops_named, power_of_two
 from foldry.schedules.profile import Profile, profile
 
 # Under this much work a general kernel takes less than 0.1 ms, which does not repay a compile.
@@ -68,9 +68,13 @@ def _rows_share_vectors(geometry: Geometry) -> bool:
 
 def _abreast(about: Profile, geometry: Geometry, full: int) -> int:
     """As many rows as leave their states in registers, if the rows are short enough to gain."""
+    if nested := loops_named("nested", geometry):
+        row, around = (geometry.loops[n] for n in (nested[-1], group_loop(geometry, nested[-1])))
+        encloses = any(a and b for a, b in zip(row.strides, around.strides, strict=True))
+        if row.extent <= SHORT or not encloses:  # a short one is better written out
+            return 1
+        return 8 if row.extent <= 32 * full else 4
     vectors, rows = geometry.loops[-1].extent // full, geometry.count(Role.KEPT)
-    if len(geometry.roles) > 2:  # a short nested loop is better written out
-        return 1 if geometry.loops[-1].extent <= SHORT else 8 if vectors <= 32 else 4
     if not about.stages or rows < ENOUGH_TASKS:
         return 1
     plain = about.stages + about.maps + about.streams == 2 and not about.chained

@@ -20,9 +20,10 @@ def check_loop_names(*names: str) -> None:
 
 
 def loops_named(loops: Loops, form: Nest | Geometry | Facts) -> list[int]:
-    wanted = _NAMES.index(loops)
-    roles = [form.loops[number].role for number in range(len(form.loops))]
-    return [number for number, role in enumerate(roles) if min(role, 2) == wanted]
+    """From the outermost in. Of two nested reductions, the inner one has the lower role."""
+    wanted, roles = _NAMES.index(loops), [loop[0] for loop in form.loops]
+    named = (number for number, role in enumerate(roles) if min(role, 2) == wanted)
+    return sorted(named, key=lambda number: -roles[number])
 
 
 def flattened_loops(geometry: Geometry, flatten: tuple[Loops, ...]) -> list[int]:

@@ -69,6 +69,7 @@ def scores(a, b):
         (lambda a, b: scores(a, b).argmin(1), "float64"),
         (lambda a, b: matrix.softmax(scores(a, b) / 8), "float32"),
         (lambda a, b: (a[:, None] + b).argmax(-1).sum(1), "int32"),
+        (lambda a, b: (a[:, None, None] * b[:, None] + b).sum(-1).max(2).sum(1), "float32"),
         (lambda a, b: (a[:, None] != b).sum(-1).max(1), "uint8"),
     ],
 )

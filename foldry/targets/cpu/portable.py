@@ -17,8 +17,8 @@ def needs(kernel: Kernel, facts: Facts, schedule: CpuSchedule) -> Iterator[Size]
     """The limits that `cpu_fit.fit` enforces."""
 
     def innermost(loops: Loops) -> Size:
-        rolled = (n for n in loops_named(loops, facts) if facts.loops[n].extent is None)
-        return sizes.symbol(extent_name(max(rolled)))
+        rolled = [n for n in loops_named(loops, facts) if facts.loops[n].extent is None]
+        return sizes.symbol(extent_name(rolled[-1]))
 
     yield innermost(schedule.vector) - schedule.lanes
     if schedule.abreast > 1:
