@@ -87,8 +87,8 @@ def facts(geometry: Geometry, schedule: CpuSchedule) -> Facts:
     loops = []
     for number, (role, extent, strides) in enumerate(geometry.loops):
         known = {0} if role != Role.KEPT else set()
-        if number in flat:
-            known = {0, 1, -1}
+        if number in flat:  # with the step over a whole flat loop, the two make one run
+            known = {0, 1, -1, *(geometry.loops[n].extent for n in flat if n != number)}
         elif number == lane and schedule.lanes > 1:
             known = {-1, *range(DENSE_STRIDE + 1)}
         elif schedule.abreast > 1 and number == group_loop(geometry, lane):
