@@ -50,9 +50,9 @@ def layout(kernel: Kernel, geometry: Geometry, full: int) -> CpuSchedule:
     return cheapest(general + options(_flat_layouts(about, geometry)))
 
 
-def is_cached(about: Profile, geometry: Geometry) -> bool:
-    elements = sum(map(geometry.footprint, range(len(geometry.offsets))))
-    return elements * about.lane_bytes <= CACHED_BYTES
+def bytes_of(about: Profile, geometry: Geometry) -> int:
+    """Of all the operands, roughly."""
+    return sum(map(geometry.footprint, range(len(geometry.offsets)))) * about.lane_bytes
 
 
 def _rows_share_vectors(geometry: Geometry) -> bool:
@@ -81,7 +81,7 @@ def _abreast(about: Profile, geometry: Geometry, full: int) -> int:
     if vectors <= 16:
         wanted = 8 if elements_of(geometry) >= SPECIALISE_FROM else 4
     elif vectors <= 96:  # from memory, such neighbours defeat the hardware's prefetcher
-        wanted = 1 if not is_cached(about, geometry) else 4 if plain else 2
+        wanted = 1 if bytes_of(about, geometry) > CACHED_BYTES else 4 if plain else 2
     else:  # four long streams read 15% faster than one
         wanted = 4 if plain and rows >= 256 else 1
     return min(wanted, power_of_two(8 // about.fields))

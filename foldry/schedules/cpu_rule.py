@@ -11,7 +11,7 @@ from foldry.runtime.geometry import Geometry
 from foldry.runtime.program import Role
 from foldry.schedules.cpu import LINE_BYTES, SCRATCH_BYTES, CpuSchedule, vector_loop
 from foldry.schedules.cpu_fit import can_search, fit
-from foldry.schedules.cpu_layout import CACHED_BYTES, ENOUGH_TASKS, elements_of, is_cached, layout
+from foldry.schedules.cpu_layout import CACHED_BYTES, ENOUGH_TASKS, bytes_of, elements_of, layout
 from foldry.schedules.flattening import flattened_loops, power_of_two, steps
 from foldry.schedules.machines import Cpu
 from foldry.schedules.profile import Profile, profile
@@ -28,6 +28,7 @@ CACHED_STRIP, NARROW_STRIP, WIDE_STRIP = 32, 128, 512  # in vectors
 RESIDENT_STRIP_BYTES = 256  # across a strip whose costly values stay on the stack
 FEW_COLUMNS = 128
 LONG_ROW = 2048  # from here, prefetching from the cache slows a layer norm by a fifth
+SURELY_CACHED_BYTES = CACHED_BYTES // 2  # even while other programs share the last level
 FIRST_LEVEL_BYTES = 2**15
 CACHED_ROW_BYTES = 2**18  # a longer row is gone from the L2 cache when the next stage wants it
 
@@ -162,7 +163,7 @@ def _with_rows(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> Cpu
     row_bytes = geometry.count(Role.REDUCED) * width * about.lane_bytes
     row_is_cached = not schedule.split and row_bytes <= CACHED_ROW_BYTES
     if in_columns:  # merging slows a strip by more than a second pass over the cache takes
-        repays = not is_cached(about, geometry)
+        repays = bytes_of(about, geometry) > SURELY_CACHED_BYTES
     else:  # it computes a kept value again in the map, which only a split makes up for
         repays = bool(schedule.split or not about.kept_rows)
     if about.merged_stages < about.stages and not row_is_cached and repays:
@@ -183,12 +184,10 @@ def _with_rows(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> Cpu
 
 def _waits_for_rows(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> bool:
     """Whether later stages leave the memory idle. Light ones over long, cached rows do not."""
-    streams = _lane_extent(schedule, geometry) >= LONG_ROW and is_cached(about, geometry)
-    return (
-        schedule.vector == "reduced"
-        and about.stages + about.maps > 1
-        and (about.chained or not streams)
-    )
+    if schedule.vector != "reduced" or about.stages + about.maps < 2:
+        return False
+    is_short = _lane_extent(schedule, geometry) < LONG_ROW
+    return about.chained or is_short or bytes_of(about, geometry) > SURELY_CACHED_BYTES
 
 
 def _rolled_rows(schedule: CpuSchedule, geometry: Geometry) -> int:
