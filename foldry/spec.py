@@ -24,7 +24,7 @@ class Spec:
             raise TypeError(f"a shape is a tuple of sizes and names, such as ({shape!r},)")
         given = np.dtype(dtype)
         # Going by name makes one type of int64 and longlong, and drops the byte order.
-        known = _BY_NAME.get(given.name)
+        known = dtypes.BY_NAME.get(given.name)
         if known is None:
             raise unsupported(f"arrays of type {given}")
         object.__setattr__(self, "shape", tuple(map(_size, shape)))
@@ -32,9 +32,6 @@ class Spec:
 
     def __str__(self) -> str:
         return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
-
-
-_BY_NAME = {dtype.name: dtype for dtype in dtypes.SUPPORTED}
 
 
 def _size(size: Size | str) -> Size:

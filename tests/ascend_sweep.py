@@ -97,6 +97,17 @@ def random_case(seed):
     return Case(name, shape, axis, dtype, layout, product, along)
 
 
+def random_schedule(rng, broadcasts=("reloaded", "cached", "blocked")):
+    return AscendSchedule(
+        vector=str(rng.choice(["kept", "reduced"])),
+        tile=int(rng.choice([256, 512, 1024, 8192])),
+        split=bool(rng.random() < 0.5),
+        rows=str(rng.choice(["recomputed", "resident", "merged"])),
+        spread=bool(rng.random() < 0.5),
+        broadcasts=str(rng.choice(broadcasts)),
+    )
+
+
 class Planned(NamedTuple):
     reads: float  # of the first input
     busy: int  # the fewest cores in a launch that reads it

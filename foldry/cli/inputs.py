@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from foldry import trees
+from foldry import dtypes, trees
 from foldry.dtypes import BFLOAT16, FLOAT64, INT64
 from foldry.runtime import arrays
-from foldry.runtime.encoding import DTYPES
 from foldry.runtime.program import Input, Interface
 from foldry.spec import Spec
 
@@ -32,13 +31,13 @@ def read(text: str) -> Any:
 
 
 def _spec(dtype: str, shape: str, text: str) -> Spec:
-    if dtype not in DTYPES:
-        raise ValueError(f"{text}: the type must be one of {', '.join(DTYPES)}")
+    if dtype not in dtypes.BY_NAME:
+        raise ValueError(f"{text}: the type must be one of {', '.join(dtypes.BY_NAME)}")
     sizes = [size.strip() for size in shape.split(",")] if shape.strip() else []
     for size in sizes:
         if not (size.isdecimal() or size.isidentifier()):
             raise ValueError(f"{text}: a size is a whole number or a name, not {size!r}")
-    return Spec((int(size) if size.isdecimal() else size for size in sizes), DTYPES[dtype])
+    return Spec((int(size) if size.isdecimal() else size for size in sizes), dtypes.BY_NAME[dtype])
 
 
 def values(

@@ -67,16 +67,17 @@ def for_row(nest: Nest, roots: Sequence[Node], row: int) -> tuple[Node, ...]:
     return ir.rewrite(roots, rule)
 
 
-def keep_rows(nest: Nest, room: int, strip: tuple[int, int] | None = None) -> Nest:
+def keep_rows(nest: Nest, room: int, lane: int, columns: int) -> Nest:
     """For a nest with one reduced loop, whose rows share `room` bytes at the address SCRATCH.
 
-    `strip` is a kept loop and a width, if so many columns are kept side by side.
+    More than one of `columns` are kept side by side, along the loop `lane`.
     """
     (loop,) = nest.of(Role.REDUCED)
     kept = worth_keeping(nest.stores, lambda node: loop in nest.free(node))
-    steps, offset = (
-        ({strip[0]: 1, loop: strip[1]}, -symbol(FIRST_COLUMN)) if strip else ({loop: 1}, 0)
-    )
+    steps: dict[int, int] = {loop: columns}
+    offset: Size = 0
+    if columns > 1:
+        steps[lane], offset = 1, -symbol(FIRST_COLUMN)
     strides = tuple(steps.get(number, 0) for number in range(len(nest.loops)))
     starts = (symbol(SCRATCH) + n * row_room(room, len(kept)) for n in range(len(kept)))
     rows = [Operand(node.dtype, start, strides) for node, start in zip(kept, starts, strict=True)]

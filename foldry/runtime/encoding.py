@@ -21,9 +21,8 @@ from foldry.runtime.program import (
 from foldry.spec import Spec
 from foldry.trees import Branch, Fixed, Outline
 
-DTYPES = {dtype.name: dtype for dtype in dtypes.SUPPORTED}
 _TYPES: dict[str, type] = {kind.__name__: kind for kind in (bool, int, float, complex)}
-_TYPES |= {f"numpy.{name}": dtype.type for name, dtype in DTYPES.items()}
+_TYPES |= {f"numpy.{name}": dtype.type for name, dtype in dtypes.BY_NAME.items()}
 
 
 def encode_program(program: Program) -> dict[str, Any]:
@@ -68,7 +67,7 @@ def _encode_spec(spec: Spec) -> dict[str, Any]:
 
 
 def _decode_spec(data: dict[str, Any]) -> Spec:
-    return Spec(map(sizes.decode, data["shape"]), DTYPES[data["dtype"]])
+    return Spec(map(sizes.decode, data["shape"]), dtypes.BY_NAME[data["dtype"]])
 
 
 def _encode_step(step: Step) -> dict[str, Any]:
@@ -93,7 +92,7 @@ def _decode_step(data: dict[str, Any]) -> Step:
     accesses = (
         Access(
             x["buffer"],
-            DTYPES[x["dtype"]],
+            dtypes.BY_NAME[x["dtype"]],
             tuple(map(_decode_index, x["indices"])),
             x["part"],
             x["written"],
@@ -162,7 +161,7 @@ def _encode_value(value: Any) -> Any:
     """An argument that is part of the signature, or a key of a dict."""
     if value is None or type(value) in (bool, int, str):
         return value
-    if isinstance(value, np.dtype) and value.name in DTYPES:
+    if isinstance(value, np.dtype) and value.name in dtypes.BY_NAME:
         return {"dtype": value.name}
     if type(value) is tuple:
         return {"tuple": list(map(_encode_value, value))}
@@ -183,7 +182,7 @@ def _decode_value(data: Any) -> Any:
     if not isinstance(data, dict):
         return data
     if "dtype" in data:
-        return DTYPES[data["dtype"]]
+        return dtypes.BY_NAME[data["dtype"]]
     if "tuple" in data:
         return tuple(map(_decode_value, data["tuple"]))
     if "type" not in data:

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, Protocol, cast
 
 import numpy as np
 
-from foldry import sizes
+from foldry import dtypes, sizes
 from foldry.runtime import arrays, encoding, files, samples
 from foldry.runtime.cpu import Host
 from foldry.runtime.geometry import Geometry
@@ -181,5 +181,5 @@ def _encode_array(captured: Any, blobs: _Blobs) -> dict[str, Any]:
 
 
 def _decode_array(data: dict[str, Any], blobs: memoryview) -> Any:
-    flat = np.frombuffer(blobs[slice(*data["data"])], encoding.DTYPES[data["dtype"]])
+    flat = np.frombuffer(blobs[slice(*data["data"])], dtypes.BY_NAME[data["dtype"]])
     return flat.reshape(data["shape"]).copy()  # aligned, and free of the rest of the file

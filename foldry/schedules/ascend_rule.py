@@ -60,6 +60,7 @@ def default(
     nbytes = {
         n: geometry.footprint(n) * kernel.operands[n].itemsize for n in _read(kernel) | {main}
     }
+    has_broadcast = any(x.extent > 1 and not x.strides[n] for x in geometry.loops for n in nbytes)
     merits: dict[AscendSchedule, Merit] = {}
     while candidates:
         schedule = fit(candidates.pop(0), kernel, geometry, product)
@@ -78,7 +79,7 @@ def default(
             break  # the others have nothing to gain
         if not even:
             candidates.append(dataclasses.replace(schedule, spread=True))
-        if wasteful:
+        if wasteful and has_broadcast:
             candidates += [
                 dataclasses.replace(schedule, broadcasts=x) for x in ("cached", "blocked")
             ]

@@ -81,6 +81,11 @@ def block_loop(form: Nest | Geometry, lane: int) -> int:
     return max(n for n in form.of(Role.KEPT) if n < lane)
 
 
+def resident_columns(strip: int, lanes: int) -> int:
+    """How many rows a task keeps side by side: the columns of its strip, or else its one row."""
+    return strip * lanes if strip > 1 else 1
+
+
 def facts(geometry: Geometry, schedule: CpuSchedule) -> Facts:
     """Compile in only what changes the instructions, so that other sizes can share the code."""
     lane, flat = vector_loop(geometry, schedule), flattened_loops(geometry, schedule.flatten)
@@ -138,10 +143,8 @@ def passes(kernel: Kernel, assumed: Facts, schedule: CpuSchedule) -> Passes:
 
     if assumed.split is None:
         if schedule.rows == "resident":  # first, or each flat copy would claim a row
-            strip = lane_loop(nest, schedule), schedule.strip * schedule.lanes
-            nest = residency.keep_rows(
-                nest, schedule.scratch, strip if schedule.strip > 1 else None
-            )
+            columns = resident_columns(schedule.strip, schedule.lanes)
+            nest = residency.keep_rows(nest, schedule.scratch, lane_loop(nest, schedule), columns)
         return Passes([(flattened(nest, assumed), schedule)])
 
     stops_early = schedule.search and searching.may_stop_early(nest.stores)

@@ -4,7 +4,7 @@ from foldry.compiler.kernel import Kernel
 from foldry.compiler.residency import row_room
 from foldry.runtime.geometry import Geometry
 from foldry.runtime.program import Role
-from foldry.schedules.cpu import CpuSchedule, group_loop
+from foldry.schedules.cpu import CpuSchedule, group_loop, resident_columns
 from foldry.schedules.flattening import (
     Loops,
     fit_flatten,
@@ -48,14 +48,13 @@ def fit(wanted: CpuSchedule, kernel: Kernel, geometry: Geometry) -> CpuSchedule:
     most_strip = MOST_STRIP_BYTES // (2 * about.state_bytes * lanes * copies or 1)
 
     strip = max(min(wanted.strip, most_strip), 1) if vector == "kept" and reduced else 1
-    side_by_side = strip * lanes if strip > 1 else 1
     can_keep = (
         about.kept_rows
         and (vector == "reduced" or strip > 1 or (abreast > 1 and len(geometry.roles) == 3))
         and not split
         and len(geometry.of(Role.REDUCED)) == 1
         and "kept" not in flatten
-        and geometry.count(Role.REDUCED) * side_by_side
+        and geometry.count(Role.REDUCED) * resident_columns(strip, lanes)
         <= longest_resident_row(kernel, wanted.scratch, abreast)
     )
     # With a reduced loop left, a vector of lanes has nothing that could be read ahead of a block.

@@ -29,11 +29,11 @@ def layout(kernel: Kernel, geometry: Geometry, full: int) -> CpuSchedule:
     about = profile(kernel)
     work, abreast = elements_of(geometry) * about.dearness, _abreast(about, geometry, full)
 
-    block = BLOCK if _rows_share_vectors(geometry) else 1
-
-    def options(layouts: list[tuple[Loops, tuple[Loops, ...]]]) -> list[CpuSchedule]:
+    def options(
+        layouts: list[tuple[Loops, tuple[Loops, ...]]], block: int = 1
+    ) -> list[CpuSchedule]:
         wanted = (
-            CpuSchedule(name, full, flatten=flat, abreast=abreast, block=block if flat else 1)
+            CpuSchedule(name, full, flatten=flat, abreast=abreast, block=block)
             for name, flat in layouts
         )
         return [fit(each, kernel, geometry) for each in wanted]
@@ -47,7 +47,8 @@ def layout(kernel: Kernel, geometry: Geometry, full: int) -> CpuSchedule:
         best = cheapest([x if x.lanes == full else replace(x, lanes=1, abreast=1) for x in general])
         if best.lanes > 1 or work < VECTORISE_FROM:
             return best
-    return cheapest(general + options(_flat_layouts(about, geometry)))
+    block = BLOCK if _rows_share_vectors(geometry) else 1
+    return cheapest(general + options(_flat_layouts(about, geometry), block))
 
 
 def bytes_of(about: Profile, geometry: Geometry) -> int:

@@ -3,6 +3,7 @@
 import matrix
 import numpy as np
 import pytest
+from ascend_sweep import random_schedule
 from oracle import assert_within_bounds
 
 import foldry
@@ -79,12 +80,7 @@ def test_any_schedule_is_right_for_any_layout(seed):
         lambda x, w: x.var(axes, keepdims=True),
         lambda x, w: x > w,
     ][seed % 5]
-    schedule = AscendSchedule(
-        vector=str(rng.choice(["kept", "reduced"])),
-        tile=int(rng.choice([256, 1024, 8192])),
-        split=bool(rng.random() < 0.5),
-        rows=str(rng.choice(["recomputed", "resident", "merged"])),
-    )
+    schedule = random_schedule(rng)
     graph = foldry.trace(fn, x, w)
     module = foldry.compile(graph, target="ascend", schedule=schedule)
     result = module(x, w)
@@ -121,14 +117,7 @@ def test_any_schedule_is_right_for_any_broadcast(seed):
         lambda x, w: abs(x - w).sum(axis, keepdims=True).min(axes),
         lambda x, w: matrix.softmax((x * w).sum(axis)),
     ][seed % 8]
-    schedule = AscendSchedule(
-        vector=str(rng.choice(["kept", "reduced"])),
-        tile=int(rng.choice([256, 1024, 8192])),
-        split=bool(rng.random() < 0.5),
-        rows=str(rng.choice(["recomputed", "resident", "merged"])),
-        spread=bool(rng.random() < 0.6),
-        broadcasts=str(rng.choice(["cached", "blocked", "blocked"])),
-    )
+    schedule = random_schedule(rng, broadcasts=("cached", "blocked", "blocked"))
     graph = foldry.trace(fn, x, w)
     module = pipeline.lazy_module(graph, on_cores(int(rng.choice([1, 3, 48]))), schedule)
     assert_within_bounds(graph, (x, w), module(x, w), "result")

@@ -10,7 +10,6 @@ from oracle import assert_within_bounds
 import foldry
 from foldry.runtime.ascend import counting, cuts, estimate
 from foldry.runtime.ascend.products import PRODUCTS
-from foldry.schedules.ascend import AscendSchedule
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -60,14 +59,7 @@ def test_the_counts_agree_under_any_schedule(seed):
     rng = np.random.default_rng(seed)
     case = ascend_sweep.random_case(seed)
     case = case._replace(shape=tuple(n % (120 // len(case.shape) ** 2 + 2) + 2 for n in case.shape))
-    schedule = AscendSchedule(
-        vector=str(rng.choice(["kept", "reduced"])),
-        tile=int(rng.choice([512, 8192])),
-        split=bool(rng.random() < 0.5),
-        rows=str(rng.choice(["recomputed", "resident", "merged"])),
-        spread=bool(rng.random() < 0.5),
-        broadcasts=str(rng.choice(["reloaded", "cached", "blocked"])),
-    )
+    schedule = ascend_sweep.random_schedule(rng)
     assert figures(planned(case, schedule).launches) == figures(simulated(case, schedule))
 
 

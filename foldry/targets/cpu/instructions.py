@@ -132,7 +132,7 @@ class Instructions:
         half = _llvm_type(FLOAT16, x.lanes, half=True)
         if self.cpu.float16 and x.dtype == FLOAT16 and dtype == FLOAT32:
             body = f"%h = bitcast {{a}} %a0 to {half}\n%r = fpext {half} %h to {{r}}"
-            # Unfenced, LLVM makes a maximum of such values a blend of halves, three times as slow.
+            # Unfenced, LLVM makes a maximum of such values a blend of halves, over twice as slow.
             return self._fenced(self._inline("widen", body, [x], dtype))
         if self.cpu.float16 and x.dtype == FLOAT32 and dtype == FLOAT16:
             body = f"%h = fptrunc {{a}} %a0 to {half}\n%r = bitcast {half} %h to {{r}}"

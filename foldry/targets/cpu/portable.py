@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from foldry import sizes
 from foldry.compiler.kernel import Kernel
 from foldry.runtime.variant import Facts, extent_name
-from foldry.schedules.cpu import CpuSchedule, group_loop
+from foldry.schedules.cpu import CpuSchedule, group_loop, resident_columns
 from foldry.schedules.cpu_fit import longest_resident_row
 from foldry.schedules.flattening import Loops, loops_named
 from foldry.sizes import Size
@@ -26,5 +26,4 @@ def needs(kernel: Kernel, facts: Facts, schedule: CpuSchedule) -> Iterator[Size]
         yield sizes.symbol(extent_name(rows)) - schedule.abreast
     if schedule.rows == "resident":
         longest = longest_resident_row(kernel, schedule.scratch, schedule.abreast)
-        side_by_side = schedule.strip * schedule.lanes if schedule.strip > 1 else 1
-        yield longest - innermost("reduced") * side_by_side
+        yield longest - innermost("reduced") * resident_columns(schedule.strip, schedule.lanes)
