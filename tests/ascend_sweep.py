@@ -149,8 +149,7 @@ def must_be_resident(case, product):
     padded = length // innermost * -(-innermost // 32) * 32
     # Rows that share a block count as one. Two waves need twice as many, and two bands twice that.
     sharing = together if together > 1 else -(-BLOCK_BYTES // (innermost * itemsize))
-    kept_inside = not set(axes[axes.index(reduced[0]) :]) <= set(reduced)
-    launches = 4 if kept_inside and axes[0] not in reduced else 2
+    launches = 4 if together > 1 and axes[0] not in reduced else 2
     enough = math.prod(case.shape) // length >= launches * sharing * product.cores
     return enough and padded * together * itemsize <= product.buffer_bytes * 3 // 4
 

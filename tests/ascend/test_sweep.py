@@ -44,6 +44,8 @@ def figures(launches):
         (Case("sum", (70, 70, 70), (0, 1, 2), "int16", "cropped", "950PR_9579"), 1),
         (Case("sum", (20, 20, 700), (0, 1, 2), layout="cropped"), 1),  # two loops are split
         (Case("softmax", (31, 49, 574), (1, 2), layout="cropped"), 2),
+        # The first and the last of five rows share a block, but no other two that far apart.
+        (Case("rms_norm", (31, 2, 5, 2, 1401), (1, 3, 4), "float16", product="950PR_9589"), 1),
         (Case("norm", (2000, 300), 0, "bfloat16", "transposed", "910B4"), 1),
     ],
     ids=str,

@@ -8,7 +8,7 @@ successive launches, or `waves`. All of it follows from the strides, at a cost t
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from foldry.runtime.ascend.products import BLOCK_BYTES, Product
 
 _MOST_WAVES = 8
+_Ints = TypeVar("_Ints", int, NDArray[np.int64])
 
 
 class Axis(NamedTuple):
@@ -55,34 +56,48 @@ def choose(positions: int, outputs: Sequence[Output], product: Product) -> Cut:
     return best
 
 
-def ceil_divide(a: int, b: int) -> int:
+def ceil_divide(a: _Ints, b: int) -> _Ints:
     return -(-a // b)
+
+
+class _Sharing(NamedTuple):
+    """Position p may share a block with p + distance, if p % period is from `first` to `last`."""
+
+    distance: Any  # ints, or a column of them for each of several
+    period: Any
+    first: Any
+    last: Any
 
 
 def _safe_cuts(positions: int, outputs: Sequence[Output], cores: int) -> Iterator[Cut]:
     """Those with the fewest waves come first."""
-    sharing = [_distances(output) for output in outputs]
+    sharings = [_sharings(output) for output in outputs]
     quanta = {1}
-    for output in itertools.compress(outputs, sharing):
+    for output in itertools.compress(outputs, sharings):
         quanta = {math.lcm(own, other) for own in _quanta(output) for other in quanta}
     for quantum in sorted(quanta):
         yield Cut(quantum, min(ceil_divide(positions, quantum), cores), 1)
-    distances = np.array(list(set().union(*sharing)), np.int64)
-    for waves in range(2, _MOST_WAVES + 1) if distances.size else ():
+    if not any(sharings):
+        return
+    sharing = _Sharing(*np.array(list(set().union(*sharings)), np.int64).T[..., None])
+    for waves in range(2, _MOST_WAVES + 1):
         most_first = (Cut(1, n, waves) for n in range(min(cores, positions // waves), 1, -1))
-        yield from itertools.islice((x for x in most_first if _parts(x, positions, distances)), 1)
+        yield from itertools.islice((x for x in most_first if _parts(x, positions, sharing)), 1)
 
 
-def _parts(cut: Cut, positions: int, distances: NDArray[np.int64]) -> bool:
-    """Whether positions that are so far apart are never in two ranges of one wave."""
-    ranges = cut.cores * cut.waves
+def _parts(cut: Cut, positions: int, sharing: _Sharing) -> bool:
+    """Whether positions that share a block are never in two ranges of one wave."""
+    ranges, (distance, period, first, last) = cut.cores * cut.waves, sharing
     own, starts = np.arange(ranges), np.arange(ranges + 1) * positions // ranges
-    first, last = starts[:-1] + distances[:, None], starts[1:] - 1 + distances[:, None]
+    # Of each range, the lowest and the highest position that shares.
+    low, high = starts[:-1], np.minimum(starts[1:], positions - distance) - 1
+    low = np.maximum(low, ceil_divide(low - last, period) * period + first)
+    high = np.minimum(high, (high - first) // period * period + last)
     nearest, farthest = (
-        np.searchsorted(starts[1:-1], reached, "right") - own for reached in (first, last)
+        np.searchsorted(starts[1:-1], each + distance, "right") - own for each in (low, high)
     )
-    next_in_wave = np.maximum(-(-nearest // cut.waves), 1) * cut.waves
-    return not ((first < positions) & (next_in_wave <= farthest)).any()
+    next_in_wave = np.maximum(ceil_divide(nearest, cut.waves), 1) * cut.waves
+    return not ((low <= high) & (next_in_wave <= farthest)).any()
 
 
 def _quanta(output: Output) -> Iterator[int]:
@@ -110,17 +125,22 @@ def _continues(axis: Axis, outer: Axis) -> bool:
     return in_step and axis.divisor == outer.divisor == 1
 
 
-def _distances(output: Output) -> set[int]:
-    """How far apart the positions of two elements of one block can be."""
+def _sharings(output: Output) -> set[_Sharing]:
+    """How the positions of two elements of one block can lie."""
     slack = BLOCK_BYTES - output.itemsize + sum((x.extent - 1) * abs(x.stride) for x in output.axes)
-    gaps = {(0, 0)}  # between two elements, in bytes and in positions
+    period = max([1, *(ceil_divide(x.extent, x.divisor) for x in output.axes if x.weight == 1)])
+    gaps = {(0, 0, 0)}  # between two elements: in bytes, in positions, and within a period
     for extent, stride, weight, divisor in reversed(output.axes):
         pace, last = max(abs(stride), 1), (extent - 1) // divisor
         slack -= (extent - 1) * abs(stride)
         sign = 1 if stride > 0 else -1
         gaps = {
-            (nbytes + steps * abs(stride), apart + sign * moves * weight)
-            for nbytes, apart in gaps
+            (
+                nbytes + steps * abs(stride),
+                apart + sign * moves * weight,
+                within + sign * moves * (weight == 1),
+            )
+            for nbytes, apart, within in gaps
             for steps in range(
                 max(ceil_divide(-slack - nbytes, pace), 1 - extent),
                 min((slack - nbytes) // pace, extent - 1) + 1,
@@ -128,4 +148,9 @@ def _distances(output: Output) -> set[int]:
             for moves in (steps // divisor, ceil_divide(steps, divisor))
             if abs(moves) <= last
         }
-    return {abs(apart) for _, apart in gaps if apart}
+    # Each pair of elements is there both ways round.
+    return {
+        _Sharing(apart, period, max(-within, 0), period - 1 - max(within, 0))
+        for _, apart, within in gaps
+        if apart > 0
+    }
