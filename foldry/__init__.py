@@ -4,11 +4,11 @@ import importlib
 
 from foldry.compiler.graph import Graph as Graph
 from foldry.errors import UnsupportedError as UnsupportedError
-from foldry.frontend.eager import function as _eager
-from foldry.frontend.jit import jit as jit
-from foldry.frontend.reducer import Reducer as Reducer
-from foldry.frontend.reducer import check_laws as check_laws
-from foldry.frontend.trace import trace as trace
+from foldry.frontend.api.eager import function as _eager
+from foldry.frontend.api.jit import jit as jit
+from foldry.frontend.api.reducer import Reducer as Reducer
+from foldry.frontend.api.reducer import check_laws as check_laws
+from foldry.frontend.api.trace import trace as trace
 from foldry.pipeline import compile as compile
 from foldry.runtime.cache import cache_info as cache_info
 from foldry.runtime.module import Module as Module

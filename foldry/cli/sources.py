@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from foldry.compiler.graph import Graph
-from foldry.frontend.jit import Jit
-from foldry.frontend.trace import trace
+from foldry.frontend.api.jit import Jit
+from foldry.frontend.api.trace import trace
 from foldry.runtime import saving
 from foldry.spec import Spec
 

@@ -11,15 +11,15 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from foldry import sizes
 from foldry.compiler.reducers import AND, MAX, MIN, OR
 from foldry.dtypes import BOOL, INT64, INTEGERS, UINT8, DType
-from foldry.frontend import moments, reductions
-from foldry.frontend.aliasing import deliver
-from foldry.frontend.eager import Eager
-from foldry.frontend.folding import Fold, cast_first
-from foldry.frontend.operands import is_inexact, lift, promote, supported
-from foldry.frontend.recording import is_tracing
-from foldry.frontend.tracer import Tracer
-from foldry.frontend.ufuncs import elementwise
-from foldry.frontend.views import required
+from foldry.frontend.api.eager import Eager
+from foldry.frontend.numpy_ops import moments, reductions
+from foldry.frontend.numpy_ops.folding import Fold, cast_first
+from foldry.frontend.numpy_ops.ufuncs import elementwise
+from foldry.frontend.numpy_ops.views import required
+from foldry.frontend.tracing.aliasing import deliver
+from foldry.frontend.tracing.operands import is_inexact, lift, promote, supported
+from foldry.frontend.tracing.recording import is_tracing
+from foldry.frontend.tracing.tracer import Tracer
 from foldry.runtime import arrays
 from foldry.runtime.program import Failure
 

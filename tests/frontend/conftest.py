@@ -7,7 +7,7 @@ import pytest
 
 from foldry import dtypes, trees
 from foldry.compiler import reference
-from foldry.frontend.trace import is_leaf, trace
+from foldry.frontend.api.trace import is_leaf, trace
 
 TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-5, "float64": 1e-12}
 

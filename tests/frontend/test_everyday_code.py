@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import foldry
-from foldry.frontend.library import EAGER
+from foldry.frontend.numpy_ops.library import EAGER
 
 
 def weighted(x, weights):

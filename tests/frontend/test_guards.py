@@ -6,8 +6,8 @@ import types
 import numpy as np
 import pytest
 
-from foldry.frontend.guards import Guards
-from foldry.frontend.reducer import Reducer
+from foldry.frontend.api.reducer import Reducer
+from foldry.frontend.tracing.guards import Guards
 
 SCALE, UNRELATED = 2.0, 0
 

@@ -5,7 +5,7 @@ import pytest
 import scipy.stats
 
 from foldry.errors import UnsupportedError
-from foldry.frontend.reducer import Reducer, check_laws
+from foldry.frontend.api.reducer import Reducer, check_laws
 
 
 class TwoLargest(Reducer):

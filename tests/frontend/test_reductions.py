@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.special
 
-from foldry.frontend.library import EAGER
+from foldry.frontend.numpy_ops.library import EAGER
 
 TYPES = ["bool", "int8", "uint16", "int32", "uint64", "float16", "float32", "complex128"]
 AXES = [None, 0, -1, (2, 0), (), 3, (0, 0), 1.5]

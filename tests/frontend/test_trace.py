@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from foldry.errors import UnsupportedError
-from foldry.frontend import recording
-from foldry.frontend.library import EAGER
-from foldry.frontend.trace import is_leaf, trace, trace_hiding_sizes
-from foldry.frontend.undoing import Start
+from foldry.frontend.api.trace import is_leaf, trace, trace_hiding_sizes
+from foldry.frontend.numpy_ops.library import EAGER
+from foldry.frontend.tracing import recording
+from foldry.frontend.tracing.undoing import Start
 from foldry.spec import Spec
 
 ROWS = Spec(("rows", 4), "float64")

@@ -7,9 +7,9 @@ import scipy.special
 
 from foldry.compiler import ir
 from foldry.errors import UnsupportedError
-from foldry.frontend.arithmetic import REAL
-from foldry.frontend.complex_arithmetic import COMPLEX
-from foldry.frontend.trace import trace
+from foldry.frontend.api.trace import trace
+from foldry.frontend.numpy_ops.arithmetic import REAL
+from foldry.frontend.numpy_ops.complex_arithmetic import COMPLEX
 
 FLOATS = [0.0, -0.0, 1, -1, 0.5, -2.5, 3, 7.25, np.inf, -np.inf, np.nan]
 

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from foldry.frontend.trace import trace
+from foldry.frontend.api.trace import trace
 from foldry.spec import Spec
 
 REARRANGEMENTS = [

@@ -10,8 +10,8 @@ from foldry import trees
 from foldry.compiler import graph, ir
 from foldry.compiler.ir import Node
 from foldry.errors import unsupported
+from foldry.frontend.api.trace import trace
 from foldry.frontend.dask.planning import Planner
-from foldry.frontend.trace import trace
 from foldry.runtime import arrays
 from foldry.runtime.dispatch import fixed_leaves
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from foldry import sizes
 from foldry.compiler import graph, ir
-from foldry.frontend.tracer import Tracer
-from foldry.frontend.views import rearranged, required
+from foldry.frontend.numpy_ops.views import rearranged, required
+from foldry.frontend.tracing.tracer import Tracer
 from foldry.runtime.program import Failure
 from foldry.sizes import Shape, Size
 

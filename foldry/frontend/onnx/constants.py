@@ -11,9 +11,9 @@ from foldry import sizes
 from foldry.compiler import reference
 from foldry.dtypes import BOOL, INT32, INT64
 from foldry.errors import unsupported
+from foldry.frontend.api.trace import trace
 from foldry.frontend.onnx.values import Formulas, Known, Value, from_sizes, items_of, traced
-from foldry.frontend.recording import is_natural
-from foldry.frontend.trace import trace
+from foldry.frontend.tracing.recording import is_natural
 from foldry.sizes import Size
 
 LARGEST = 1 << 24  # elements of one tensor on the way to a shape or to axes

@@ -10,16 +10,16 @@ import numpy as np
 from foldry.compiler import ir
 from foldry.dtypes import FLOAT64, DType
 from foldry.errors import unsupported
-from foldry.frontend.conveniences import where
 from foldry.frontend.dialects import truncated_quotient
-from foldry.frontend.folding import cast_first
+from foldry.frontend.numpy_ops.conveniences import where
+from foldry.frontend.numpy_ops.folding import cast_first
+from foldry.frontend.numpy_ops.ufuncs import elementwise
+from foldry.frontend.numpy_ops.views import broadcast_to
 from foldry.frontend.onnx.broadcasting import fitted, together
 from foldry.frontend.onnx.operators import define, defines
 from foldry.frontend.onnx.values import element_type, number_in
-from foldry.frontend.operands import as_inexact, is_inexact, promote
-from foldry.frontend.tracer import Tracer
-from foldry.frontend.ufuncs import elementwise
-from foldry.frontend.views import broadcast_to
+from foldry.frontend.tracing.operands import as_inexact, is_inexact, promote
+from foldry.frontend.tracing.tracer import Tracer
 
 _SAME_NAME = "Abs Ceil Cos Cosh Exp Expm1 Floor Log Log1p Reciprocal Sign Sin Sinh Sqrt Tan Tanh"
 _UNARY: dict[str, np.ufunc] = {

@@ -6,12 +6,12 @@ In float32, `log(sum(exp([0, -18, -18])))` is the logarithm of exactly 1.
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from foldry.frontend import normalisers
+from foldry.frontend.numpy_ops import normalisers
 from foldry.frontend.onnx.nodes import Node
 from foldry.frontend.onnx.reductions import softmax_over
 from foldry.frontend.onnx.values import Value, traced
-from foldry.frontend.operands import promote
-from foldry.frontend.tracer import Tracer
+from foldry.frontend.tracing.operands import promote
+from foldry.frontend.tracing.tracer import Tracer
 
 
 class LogSoftmax(NamedTuple):

@@ -12,11 +12,11 @@ import onnx.inliner
 from foldry.compiler.graph import Graph
 from foldry.dtypes import DType
 from foldry.errors import unsupported
+from foldry.frontend.api.trace import trace
 from foldry.frontend.onnx import constants, idioms
 from foldry.frontend.onnx.nodes import OLDEST_OPSET, STANDARD_DOMAINS, Node
 from foldry.frontend.onnx.values import Value, array_from, element_type, traced
-from foldry.frontend.trace import trace
-from foldry.frontend.tracer import Tracer
+from foldry.frontend.tracing.tracer import Tracer
 from foldry.spec import Spec
 
 Dims: TypeAlias = Sequence[int | str]

@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from foldry.frontend import normalisers
-from foldry.frontend.conveniences import where
-from foldry.frontend.indexing import getitem
+from foldry.frontend.numpy_ops import normalisers
+from foldry.frontend.numpy_ops.conveniences import where
+from foldry.frontend.numpy_ops.indexing import getitem
+from foldry.frontend.numpy_ops.views import expand_dims, squeeze
 from foldry.frontend.onnx.broadcasting import with_dims
 from foldry.frontend.onnx.operators import defines
 from foldry.frontend.onnx.reductions import softmax_over
-from foldry.frontend.operands import cast, lift
-from foldry.frontend.tracer import Tracer
-from foldry.frontend.views import expand_dims, squeeze
+from foldry.frontend.tracing.operands import cast, lift
+from foldry.frontend.tracing.tracer import Tracer
 
 
 @defines("NegativeLogLikelihoodLoss")

@@ -11,8 +11,8 @@ from foldry.errors import UnsupportedError, unsupported
 from foldry.frontend.onnx import elementwise, losses, reductions, shapes  # noqa: F401
 from foldry.frontend.onnx.operators import OPERATORS
 from foldry.frontend.onnx.values import Value, array_from, items_of, traced
-from foldry.frontend.operands import promote
-from foldry.frontend.tracer import Tracer
+from foldry.frontend.tracing.operands import promote
+from foldry.frontend.tracing.tracer import Tracer
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 STANDARD_DOMAINS = ("", "ai.onnx")

@@ -12,7 +12,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from foldry.frontend.tracer import Function
+from foldry.frontend.tracing.tracer import Function
 
 
 class Operator(NamedTuple):

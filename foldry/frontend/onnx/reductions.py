@@ -9,16 +9,17 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from foldry.compiler import ir
 from foldry.errors import unsupported
-from foldry.frontend import conveniences, dialects, moments, normalisers, norms
+from foldry.frontend import dialects
 from foldry.frontend.dialects import ONNX
-from foldry.frontend.indexing import size_tracer
+from foldry.frontend.numpy_ops import conveniences, moments, normalisers, norms
+from foldry.frontend.numpy_ops.indexing import size_tracer
+from foldry.frontend.numpy_ops.ufuncs import elementwise
+from foldry.frontend.numpy_ops.views import expand_dims, flip, reshape
 from foldry.frontend.onnx.broadcasting import fitted, with_dims
 from foldry.frontend.onnx.operators import define, defines
 from foldry.frontend.onnx.values import element_type, whole_numbers
-from foldry.frontend.operands import as_inexact, promote
-from foldry.frontend.tracer import Tracer
-from foldry.frontend.ufuncs import elementwise
-from foldry.frontend.views import expand_dims, flip, reshape
+from foldry.frontend.tracing.operands import as_inexact, promote
+from foldry.frontend.tracing.tracer import Tracer
 from foldry.sizes import Size
 
 _Axes: TypeAlias = tuple[int, ...]

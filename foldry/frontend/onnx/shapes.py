@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from foldry import sizes
 from foldry.dtypes import FLOAT32, INT64, DType
-from foldry.frontend import views
-from foldry.frontend.indexing import along, getitem, positions, size_tracer
+from foldry.frontend.numpy_ops import views
+from foldry.frontend.numpy_ops.indexing import along, getitem, positions, size_tracer
+from foldry.frontend.numpy_ops.rearranging import tiled
 from foldry.frontend.onnx.broadcasting import common_shape, fitted, with_dims
 from foldry.frontend.onnx.operators import define, defines
 from foldry.frontend.onnx.values import Known, from_sizes, number_in, whole_numbers
-from foldry.frontend.operands import is_inexact, lift
-from foldry.frontend.rearranging import tiled
-from foldry.frontend.tracer import Tracer
+from foldry.frontend.tracing.operands import is_inexact, lift
+from foldry.frontend.tracing.tracer import Tracer
 from foldry.runtime.program import Failure
 from foldry.sizes import Shape, Size
 

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from foldry.compiler import ir
 from foldry.dtypes import INT64, DType
 from foldry.errors import unsupported
-from foldry.frontend.indexing import size_tracer
-from foldry.frontend.operands import lift, promote, supported
-from foldry.frontend.tracer import Tracer
-from foldry.frontend.views import broadcast_to, reshape
+from foldry.frontend.numpy_ops.indexing import size_tracer
+from foldry.frontend.numpy_ops.views import broadcast_to, reshape
+from foldry.frontend.tracing.operands import lift, promote, supported
+from foldry.frontend.tracing.tracer import Tracer
 from foldry.sizes import Size, Symbolic
 
 

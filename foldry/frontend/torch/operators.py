@@ -9,11 +9,12 @@ import torch
 from torch import fx
 
 from foldry.dtypes import BOOL
-from foldry.frontend import aten, dialects, normalisers, norms
-from foldry.frontend.operands import cast, is_inexact, promote, working
+from foldry.frontend import aten, dialects
+from foldry.frontend.numpy_ops import normalisers, norms
+from foldry.frontend.numpy_ops.views import broadcast_to, expand_dims, permuted, squeeze
 from foldry.frontend.torch import values
-from foldry.frontend.tracer import Tracer
-from foldry.frontend.views import broadcast_to, expand_dims, permuted, squeeze
+from foldry.frontend.tracing.operands import cast, is_inexact, promote, working
+from foldry.frontend.tracing.tracer import Tracer
 
 _ops = torch.ops.aten
 _Table = dict[Any, Callable[..., Any]]

@@ -1,0 +1,1 @@
+"""What users call: `jit`, the eager functions, `trace` and `Reducer`."""

@@ -1,0 +1,331 @@
+"""Reductions that fold one operation: `ufunc.reduce`, and the functions that are names for it."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from foldry.compiler import ir
+from foldry.compiler.ir import Node
+from foldry.compiler.reducers import (
+    AND,
+    ARGMAX,
+    ARGMIN,
+    MAX,
+    MIN,
+    OR,
+    PRODUCT,
+    SUM,
+    XOR,
+    ArgExtreme,
+    ComplexExtreme,
+    Plain,
+    Recorded,
+)
+from foldry.dtypes import BOOL, INT64, UINT8
+from foldry.errors import unsupported
+from foldry.frontend.numpy_ops import complex_arithmetic
+from foldry.frontend.numpy_ops.arithmetic import isfinite
+from foldry.frontend.numpy_ops.folding import Fold, ask_numpy, cast_first
+from foldry.frontend.numpy_ops.ufuncs import elementwise, fail_if_any
+from foldry.frontend.tracing.aliasing import deliver
+from foldry.frontend.tracing.operands import UNSET, cast, is_inexact, lift, operand, promote
+from foldry.frontend.tracing.tracer import Parts, Tracer, implements
+from foldry.runtime.program import Failure
+
+_Folder: TypeAlias = Callable[[Fold, Parts], Parts]
+
+
+def _bitwise(reducer: Plain) -> _Folder:
+    return lambda fold, x: fold.states(reducer, x)
+
+
+def _total(fold: Fold, x: Parts) -> Parts:
+    return tuple(fold(OR if part.dtype == BOOL else SUM, part) for part in x)
+
+
+def _product(fold: Fold, x: Parts) -> Parts:
+    if len(x) == 1:
+        return fold.states(AND if x[0].dtype == BOOL else PRODUCT, x)
+    dtype = x[0].dtype
+    a, b = (tuple(ir.variable((side, i), dtype) for i in range(2)) for side in "ab")
+    one = ir.const(1, dtype), ir.const(0, dtype)
+    return fold.states(Recorded(one, complex_arithmetic.multiply(a, b)), x)
+
+
+def _extreme(reducer: Plain, fold: Fold, x: Parts) -> Parts:
+    if x[0].dtype == BOOL:
+        return fold.states(OR if reducer is MAX else AND, x)
+    if len(x) == 1:
+        return fold.states(reducer, x)
+    real, imag = fold.states(ComplexExtreme(largest=reducer is MAX), _ranked(x))
+    return real, ir.select(ir.isnan(real), np.nan, imag)
+
+
+def _ranked(x: Parts) -> Parts:
+    """Complex numbers are ordered by real part, then by imaginary part. NaN in either spreads."""
+    return x if len(x) == 1 else (ir.select(ir.isnan(x[1]), np.nan, x[0]), x[1])
+
+
+def _extreme_or_nan(reducer: Plain) -> _Folder:
+    def extreme_or_nan(fold: Fold, x: Parts) -> Parts:
+        extreme = _extreme(reducer, fold, x)
+        if x[0].dtype.kind != "f":
+            return extreme
+        return tuple(ir.select(fold.count() > 0, part, np.nan) for part in extreme)
+
+    return extreme_or_nan
+
+
+def safe_shift(fold: Fold, x: Node) -> Node:
+    """What to subtract before exponentiating: the maximum, or 0 where that is not finite."""
+    top = fold(MAX, x)
+    return ir.select(isfinite(top), top, 0)
+
+
+def _log_total(fold: Fold, x: Parts) -> Parts:
+    shift = safe_shift(fold, x[0])
+    return (ir.apply("log", fold(SUM, ir.apply("exp", x[0] - shift))) + shift,)
+
+
+_FOLDS: dict[np.ufunc, _Folder] = {
+    np.add: _total,
+    np.multiply: _product,
+    np.maximum: lambda fold, x: _extreme(MAX, fold, x),
+    np.minimum: lambda fold, x: _extreme(MIN, fold, x),
+    np.fmax: _extreme_or_nan(MAX),
+    np.fmin: _extreme_or_nan(MIN),
+    np.logaddexp: _log_total,
+    **dict.fromkeys((np.logical_and, np.bitwise_and), _bitwise(AND)),
+    **dict.fromkeys((np.logical_or, np.bitwise_or), _bitwise(OR)),
+    **dict.fromkeys((np.logical_xor, np.bitwise_xor), _bitwise(XOR)),
+}
+
+
+def reduce(
+    ufunc: np.ufunc,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = UNSET,
+    where: Any = True,
+    *,
+    skip_nans: bool = False,
+) -> Tracer:
+    if ufunc not in _FOLDS:
+        raise unsupported(f"numpy.{ufunc.__name__}.reduce")
+    x = lift(a)
+    result_type = ask_numpy(ufunc.reduce, x, axis=axis, dtype=dtype)
+    fold = Fold(x, axis, keepdims, where)
+    has_initial = initial is not UNSET and initial is not None
+    needs_element = initial is None or (ufunc.identity is None and not has_initial)
+    if needs_element and fold.mask is not None:
+        raise ValueError(
+            f"reduction operation '{ufunc.__name__}' does not have an identity, "
+            "so to use a where mask one has to specify 'initial'"
+        )
+    if skip_nans or ufunc in (np.fmax, np.fmin):
+        fold.skip_nans(x)
+    parts = _FOLDS[ufunc](fold, cast_first(x, result_type).parts)
+    if needs_element:
+        message = f"zero-size array to reduction operation {ufunc.__name__} which has no identity"
+        parts = tuple(fold.unless_empty(part, message) for part in parts)
+    result = fold.result(result_type, parts)
+    if has_initial:
+        start = cast(operand(initial), result_type)
+        if start.dims:
+            raise ValueError("initial must be a single number")
+        result = elementwise(ufunc, start, result)
+    return deliver(result, out)
+
+
+@implements(np.ufunc.reduce)
+def _ufunc_reduce(ufunc: np.ufunc, a: Any, axis: Any = 0, out: Any = (None,), **rest: Any) -> Any:
+    return reduce(ufunc, a, axis, out=out[0], **rest)
+
+
+def _arg_extreme(
+    reducer: ArgExtreme, a: Any, axis: Any, out: Any, keepdims: Any, *, skip_nans: bool = False
+) -> Tracer:
+    x = lift(a)
+    ask_numpy(np.nanargmax if skip_nans else np.argmax, x, axis=axis)
+    fold = Fold(x, axis, keepdims)
+    if skip_nans:
+        fold.skip_nans(x)
+    keys = (ir.cast(x.parts[0], UINT8),) if x.dtype == BOOL else _ranked(x.parts)
+    (index,) = fold.states(reducer, keys)
+    name = "argmax" if reducer.largest else "argmin"
+    index = fold.unless_empty(index, f"attempt to get {name} of an empty sequence")
+    if skip_nans and is_inexact(x.dtype):
+        all_nan = ir.equal(fold.count(), 0)
+        index = fail_if_any(index, all_nan, Failure("ValueError", "All-NaN slice encountered"))
+    return fold.result(INT64, (index,), out)
+
+
+@implements(np.sum)
+def sum(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = UNSET,
+    initial: Any = UNSET,
+    where: Any = UNSET,
+) -> Tracer:
+    """Sum of the elements over the given axes."""
+    return reduce(np.add, a, axis, dtype, out, keepdims, initial, where)
+
+
+@implements(np.nansum)
+def nansum(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = UNSET,
+    initial: Any = UNSET,
+    where: Any = UNSET,
+) -> Tracer:
+    """Sum of the elements that are not NaN."""
+    return reduce(np.add, a, axis, dtype, out, keepdims, initial, where, skip_nans=True)
+
+
+@implements(np.prod)
+def prod(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = UNSET,
+    initial: Any = UNSET,
+    where: Any = UNSET,
+) -> Tracer:
+    """Product of the elements over the given axes."""
+    return reduce(np.multiply, a, axis, dtype, out, keepdims, initial, where)
+
+
+@implements(np.nanprod)
+def nanprod(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = UNSET,
+    initial: Any = UNSET,
+    where: Any = UNSET,
+) -> Tracer:
+    """Product of the elements that are not NaN."""
+    return reduce(np.multiply, a, axis, dtype, out, keepdims, initial, where, skip_nans=True)
+
+
+@implements(np.max, np.amax)
+def max(
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    keepdims: Any = UNSET,
+    initial: Any = UNSET,
+    where: Any = UNSET,
+) -> Tracer:
+    """Largest element over the given axes; NaN if there is one."""
+    return reduce(np.maximum, a, axis, None, out, keepdims, initial, where)
+
+
+@implements(np.nanmax)
+def nanmax(
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    keepdims: Any = UNSET,
+    initial: Any = UNSET,
+    where: Any = UNSET,
+) -> Tracer:
+    """Largest element that is not NaN; NaN if there is none."""
+    return reduce(np.fmax, a, axis, None, out, keepdims, initial, where)
+
+
+@implements(np.min, np.amin)
+def min(
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    keepdims: Any = UNSET,
+    initial: Any = UNSET,
+    where: Any = UNSET,
+) -> Tracer:
+    """Smallest element over the given axes; NaN if there is one."""
+    return reduce(np.minimum, a, axis, None, out, keepdims, initial, where)
+
+
+@implements(np.nanmin)
+def nanmin(
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    keepdims: Any = UNSET,
+    initial: Any = UNSET,
+    where: Any = UNSET,
+) -> Tracer:
+    """Smallest element that is not NaN; NaN if there is none."""
+    return reduce(np.fmin, a, axis, None, out, keepdims, initial, where)
+
+
+@implements(np.argmax)
+def argmax(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = UNSET) -> Tracer:
+    """Index of the first largest element, or of the first NaN."""
+    return _arg_extreme(ARGMAX, a, axis, out, keepdims)
+
+
+@implements(np.nanargmax)
+def nanargmax(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = UNSET) -> Tracer:
+    """Index of the first largest element that is not NaN."""
+    return _arg_extreme(ARGMAX, a, axis, out, keepdims, skip_nans=True)
+
+
+@implements(np.argmin)
+def argmin(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = UNSET) -> Tracer:
+    """Index of the first smallest element, or of the first NaN."""
+    return _arg_extreme(ARGMIN, a, axis, out, keepdims)
+
+
+@implements(np.nanargmin)
+def nanargmin(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = UNSET) -> Tracer:
+    """Index of the first smallest element that is not NaN."""
+    return _arg_extreme(ARGMIN, a, axis, out, keepdims, skip_nans=True)
+
+
+@implements(np.all)
+def all(
+    a: Any, axis: Any = None, out: Any = None, keepdims: Any = UNSET, *, where: Any = UNSET
+) -> Tracer:
+    """Whether every element over the given axes is true."""
+    return reduce(np.logical_and, a, axis, BOOL, out, keepdims, where=where)
+
+
+@implements(np.any)
+def any(
+    a: Any, axis: Any = None, out: Any = None, keepdims: Any = UNSET, *, where: Any = UNSET
+) -> Tracer:
+    """Whether some element over the given axes is true."""
+    return reduce(np.logical_or, a, axis, BOOL, out, keepdims, where=where)
+
+
+@implements(np.count_nonzero)
+def count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Tracer:
+    """Number of elements that are not zero."""
+    return sum(promote(lift(a), BOOL), axis, keepdims=keepdims)
+
+
+def minmax(a: Any, axis: Any = None, *, keepdims: Any = False) -> tuple[Tracer, Tracer]:
+    """The smallest and the largest element, found in one pass."""
+    x = lift(a)
+    return min(x, axis, keepdims=keepdims), max(x, axis, keepdims=keepdims)
+
+
+@implements(np.ptp)
+def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = UNSET) -> Tracer:
+    """The largest element less the smallest."""
+    smallest, largest = minmax(a, axis, keepdims=keepdims)
+    return deliver(largest - smallest, out)
