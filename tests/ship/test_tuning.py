@@ -34,6 +34,15 @@ GRAPH = trace(row_means, X)
 
 @pytest.fixture
 def fastest(monkeypatch):
+    fitted = CpuTarget.schedule
+
+    def schedule(self, kernel, geometry, wanted):
+        """The rule's unroll depends on the host's vectors, and must differ from both neighbours."""
+        default = dataclasses.replace(fitted(self, kernel, geometry, None), unroll=4)
+        return fitted(self, kernel, geometry, wanted or default)
+
+    monkeypatch.setattr(CpuTarget, "schedule", schedule)
+
     def choose(unroll):
         def timer(self, program, plan, examples):
             return lambda: sum(
