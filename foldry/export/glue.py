@@ -12,7 +12,7 @@ from llvmlite import ir
 from foldry import sizes
 from foldry.dtypes import FLOAT32, FLOAT64, DType
 from foldry.export.forms import Case
-from foldry.runtime import samples, variant
+from foldry.runtime import liveness, samples, variant
 from foldry.runtime.assembler import Operand, Routine, Word
 from foldry.runtime.program import Argument, Program, Role, Step
 from foldry.runtime.variant import Binary
@@ -23,6 +23,7 @@ FIRST_FAILURE = 2  # the program's requirements and then its flags count up from
 
 _WORD, _INT, _BYTE = map(ir.IntType, (64, 32, 8))
 _ALIGNMENT = 64
+_TYPICAL_SIZE = 1024  # stands in for a named size in pairing temporaries of similar sizes
 _FAR = 2**32  # the distance of a case that is not right
 
 
@@ -161,11 +162,21 @@ class Glue:
 
     def _own_buffers(self, f: _Function) -> list[Word]:
         """Where in the workspace each flag and temporary starts, and last where they end."""
-        starts = [f.word(0)]
-        for spec in self.specs[len(self.program.interface.inputs) + len(self.program.outputs) :]:
-            nbytes = f.size(sizes.product(spec.shape) * spec.dtype.itemsize)
-            starts.append(starts[-1] + (nbytes + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT)
-        return starts
+        program = self.program
+        own = range(len(program.interface.inputs) + len(program.outputs), len(self.specs))
+        nbytes = {n: sizes.product(self.specs[n].shape) * self.specs[n].dtype.itemsize for n in own}
+        flags, temporaries = own[: len(program.flags)], own[len(program.flags) :]
+        named = dict.fromkeys(self.sizes, _TYPICAL_SIZE)
+        typical = {n: sizes.evaluate(nbytes[n], named) for n in temporaries}
+        slots = [*([n] for n in flags), *liveness.assign_slots(program, typical, {}).values()]
+        starts: dict[int, Word] = {}
+        end = f.word(0)
+        for members in slots:
+            starts.update(dict.fromkeys(members, end))
+            formulas = dict.fromkeys(nbytes[n] for n in members)
+            room = functools.reduce(Word.at_least, map(f.size, formulas))
+            end += (room + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+        return [*(starts[n] for n in own), end]
 
     def _define_output_shape(self) -> None:
         f = self._query("_output_shape", _INT, _INT, _WORD)
@@ -185,7 +196,7 @@ class Glue:
         for number in range(len(self.steps)):
             for compiled in self._chosen(f, number):
                 needed = f.size(compiled.binary.workspace, self._numbers(f, compiled))
-                most[0] = (needed > most[0]).where(needed, most[0])
+                most[0] = needed.at_least(most[0])
         f.give(self._own_buffers(f)[-1] + most[0])
 
     def _define_phases(self) -> None:

@@ -43,6 +43,9 @@ class Word:
     def at_most(self, limit: Operand) -> Word:
         return (self < limit).where(self, limit)
 
+    def at_least(self, limit: Operand) -> Word:
+        return (self > limit).where(self, limit)
+
     def truth(self) -> Any:
         return self.builder.icmp_signed("!=", self.value, _value(0))
 

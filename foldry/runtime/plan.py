@@ -9,13 +9,14 @@ from typing import NamedTuple, Protocol
 
 from foldry import sizes
 from foldry.dtypes import UINT8, DType
-from foldry.runtime import variant
+from foldry.runtime import liveness, variant
 from foldry.runtime.geometry import Geometry, Loop, loop_form
 from foldry.runtime.native import Word
 from foldry.runtime.program import Access, Argument, Program, Role, Scalar, Step
 from foldry.runtime.variant import Binary
 
 _ALIGNMENT = 256
+_LENT_FROM = 2**21  # bytes of a result in which temporaries may wait; less is not worth saving
 
 
 class Layout(NamedTuple):
@@ -82,6 +83,10 @@ def bind_sizes(program: Program, inputs: Sequence[Layout]) -> dict[str, int]:
     return named
 
 
+def _padded(nbytes: int) -> int:
+    return -(-max(nbytes, 1) // _ALIGNMENT) * _ALIGNMENT
+
+
 class _Planner:
     def __init__(
         self,
@@ -100,7 +105,9 @@ class _Planner:
             if given.shape != (shape := tuple(map(self._size, spec.shape))):
                 raise ValueError(f"out must have shape {shape}, not {given.shape}")
         self.starts = {buffer: Word(0, buffer) for buffer in range(self.results.stop)}
-        self.workspace = 0
+        # The caller's own outputs may be strided, and should never hold anything but results.
+        self.shared = self._place_temporaries(lenders=() if outputs else self.results)
+        self.workspace = self.shared
 
     def run(self, kernels: Sequence[Variants]) -> Plan:
         launches = list(map(self._launch, self.program.steps, kernels))
@@ -112,10 +119,28 @@ class _Planner:
     def _size(self, size: sizes.Size) -> int:
         return size if isinstance(size, int) else int(sizes.evaluate(size, self.named))
 
+    def _bytes(self, buffer: int) -> int:
+        spec = self.specs[buffer]
+        return math.prod(map(self._size, spec.shape)) * spec.dtype.itemsize
+
+    def _place_temporaries(self, lenders: Sequence[int]) -> int:
+        """Gives each its start, and returns the bytes of the workspace that they take."""
+        if not self.program.temporaries:
+            return 0
+        temporaries = {n: self._bytes(n) for n in range(self.results.stop, len(self.specs))}
+        results = {n: nbytes for n in lenders if (nbytes := self._bytes(n)) >= _LENT_FROM}
+        end = 0
+        for owner, members in liveness.assign_slots(self.program, temporaries, results).items():
+            if owner in temporaries:
+                self.starts[owner] = Word(end, self.results.stop)
+                end += _padded(temporaries[owner])
+            self.starts.update(dict.fromkeys(members, self.starts[owner]))
+        return end
+
     def _reserve(self, nbytes: int) -> Word:
-        start = self.workspace
-        self.workspace += -(-max(nbytes, 1) // _ALIGNMENT) * _ALIGNMENT
-        return Word(start, self.results.stop)
+        """Kernels run one after another, so they share the room after the temporaries."""
+        self.workspace = max(self.workspace, self.shared + _padded(nbytes))
+        return Word(self.shared, self.results.stop)
 
     def _launch(self, step: Step, kernel: Variants) -> Launch | None:
         itemsizes = [0 if a.buffer is None else a.dtype.itemsize for a in step.accesses]
@@ -197,8 +222,6 @@ class _Planner:
         self.layouts[access.buffer] = Layout(
             shape, tuple(strides[a] for a in sorted(order)), spec.dtype
         )
-        if access.buffer not in self.starts:
-            self.starts[access.buffer] = self._reserve(math.prod(shape) * spec.dtype.itemsize)
 
     def _scalar(self, scalar: Scalar) -> Word:
         if isinstance(scalar, Argument):

@@ -1,11 +1,14 @@
 """Memory and compiles stay bounded."""
 
 import gc
+import math
 import sys
 
 import numpy as np
+import pytest
 
 import foldry
+from foldry import pipeline
 from foldry.runtime import dispatch, memory
 
 
@@ -53,3 +56,54 @@ def test_few_idle_blocks_are_kept(big, monkeypatch):
     results = [double(big) for _ in range(6)]
     del results
     assert 0 < sum(map(len, memory._idle)) <= 3 * big.nbytes
+
+
+def balance(x, rounds=10):
+    for _ in range(rounds):
+        x = x / x.sum(1, keepdims=True)
+        x = x / x.sum(0, keepdims=True)
+    return x
+
+
+def skip_connections(x):
+    """Its temporaries have several sizes and types, and live for very different times."""
+    early = x - x.mean(0)
+    y = early - early.mean(1, keepdims=True)
+    for _ in range(4):
+        wide = y.astype(np.float64) + early.max(0)
+        y = (wide - wide.mean(1, keepdims=True)).astype(np.float32)
+        y = y - y.min(0)
+    return y + early, early.sum(1)
+
+
+def allocated_bytes(module, *arrays):
+    plan = module.plan(arrays)
+    return sum(math.prod(each.shape) * each.dtype.itemsize for each in plan.allocations)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+def test_a_long_chain_needs_two_arrays_as_in_numpy(target):
+    if target != "cpu":
+        pytest.importorskip("cuda.bindings")
+    x = np.ones((1000, 1000), "float32")
+    module = pipeline.lazy_module(
+        foldry.trace(lambda x: balance(x, 20), x), pipeline.resolve(target)
+    )
+    assert sum(spec.shape == x.shape for spec in module.program.temporaries) > 2
+    assert allocated_bytes(module, x) < 2.2 * x.nbytes
+
+
+@pytest.mark.parametrize("fn", [balance, skip_connections])
+def test_sharing_storage_changes_no_bit(fn, monkeypatch):
+    x = np.random.default_rng(0).uniform(1, 2, (1000, 1000)).astype("float32")
+    graph = foldry.trace(fn, x)
+    module = foldry.compile(graph)
+    shared, nbytes = module(x), allocated_bytes(module, x)
+    out = tuple(map(np.empty_like, shared)) if isinstance(shared, tuple) else np.empty_like(x)
+    np.testing.assert_equal(module(x, out=out), shared)
+    monkeypatch.setattr(
+        foldry.runtime.liveness, "assign_slots", lambda _, own, __: {n: [n] for n in own}
+    )
+    apart = foldry.compile(graph)
+    assert allocated_bytes(apart, x) > nbytes
+    np.testing.assert_equal(shared, apart(x))
