@@ -8,19 +8,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from foldry import sizes
 from foldry.dtypes import BOOL, HALVES, INT32, INT64, UINT8, UINT16, DType
+from foldry.targets.tvm_import import import_tvm
 
-_excepthook = sys.excepthook
-import tvm as tvm  # noqa: E402
-from tvm import tirx as tirx  # noqa: E402
-
-sys.excepthook = _excepthook  # TVM's own hook ends every child process on an uncaught error
+tvm = import_tvm()
+tirx = tvm.tirx
 
 
 @functools.cache

@@ -10,10 +10,8 @@ import pytest
 
 import foldry
 
-# Without torch, which TVM would import, a child that has to compile starts in a third of the time.
 PRELUDE = """\
 import os, sys
-sys.modules["torch"] = None
 import numpy as np
 import foldry
 big = np.random.default_rng(0).standard_normal(2**21, "float32")

@@ -148,6 +148,11 @@ def test_compiling_and_running_leave_the_process_as_it_was(python, tmp_path):
         import ctypes, logging, multiprocessing, os, signal, sys, threading, warnings
         import numpy as np
 
+        def native_handler(number):
+            action = (ctypes.c_uint64 * 32)()
+            ctypes.CDLL(None).sigaction(number, None, action)
+            return action[0]
+
         def state():
             environment = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
             return {
@@ -159,6 +164,8 @@ def test_compiling_and_running_leave_the_process_as_it_was(python, tmp_path):
                 "rounding": ctypes.CDLL("libm.so.6").fegetround(),
                 "subnormals": str(np.float32(1e-38) / np.float32(16) * np.float32(2)),
                 "handlers": [signal.getsignal(number) for number in range(1, 32)],
+                "native handlers": list(map(native_handler, range(1, 32))),
+                "import finders": (id(sys.meta_path), [type(x) for x in sys.meta_path]),
                 "blocked": signal.pthread_sigmask(signal.SIG_BLOCK, []),
                 "logging": (logging.root.level, list(logging.root.handlers)),
                 "limits": (sys.getrecursionlimit(), sys.getdlopenflags(), np.geterr()),

@@ -1,9 +1,6 @@
 """A kernel's passes as CUDA C, and that compiled to a cubin. Needs no GPU, driver or toolkit."""
 
-import contextlib
 import dataclasses
-import os
-from collections.abc import Iterator
 from typing import Any
 
 from foldry import sizes
@@ -19,6 +16,7 @@ from foldry.targets.cuda.loops import ThreadEmitter
 from foldry.targets.cuda.scalars import PRELUDE, CudaCode
 from foldry.targets.emitter import word_names
 from foldry.targets.tir import integer, tirx, tvm
+from foldry.targets.tvm_import import switched_on
 
 _DEVICE_KERNEL = 2  # TVM's calling convention for __global__ functions
 
@@ -38,22 +36,12 @@ def generate(name: str, kernel: Kernel, facts: Facts, schedule: CudaSchedule) ->
         chunks: sizes.Size = nest.loops[nest.window.chunks].extent if nest.window else 1
         passes.append(Pass(f"{name}_{number}", words, blocks * chunks, own.threads))
         functions[passes[-1].symbol] = _function(nest, words, own)
-    with _source_only():
+    # Where it finds a GPU, TVM otherwise compiles the text itself, and with fast math.
+    with switched_on("TVM_COMPILE_FORCE_FALLBACK"):
         module = tir.generate(functions, {"kind": "cuda", "arch": "sm_80"})  # any gives this text
     text: str = module.inspect_source("cuda")
     source = PRELUDE + text[text.index('extern "C" __global__') :]
     return source, Binary(b"", tuple(passes), workspace, derived)
-
-
-@contextlib.contextmanager
-def _source_only() -> Iterator[None]:
-    """Where it finds a GPU, TVM otherwise compiles the text itself, and with fast math."""
-    switch = "TVM_COMPILE_FORCE_FALLBACK"
-    with contextlib.ExitStack() as stack:
-        if switch not in os.environ:
-            os.environ[switch] = "1"
-            stack.callback(os.environ.pop, switch)
-        yield
 
 
 def _function(nest: Nest, names: tuple[str, ...], schedule: CudaSchedule) -> Any:
