@@ -35,6 +35,12 @@ def assemble(text: str) -> bytes:
         return code
 
 
+def assemble_instructions(text: str) -> bytes:
+    """The host's assembly language as an object file."""
+    escaped = "".join(f"\\{byte:02X}" for byte in text.encode())
+    return assemble(f'module asm "{escaped}"')
+
+
 def load(code: bytes, symbols: list[str]) -> list[int]:
     """The addresses of the symbols, which no other code may define. They stay valid for good."""
     with _lock:

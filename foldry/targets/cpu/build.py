@@ -3,9 +3,11 @@
 Each pass is `int pass(const int64_t *words, int64_t begin, int64_t end)`, and runs those tasks.
 """
 
+import ctypes
 import dataclasses
-import tempfile
-from pathlib import Path
+import errno
+import os
+import resource
 from typing import Any
 
 from foldry import sizes
@@ -14,6 +16,8 @@ from foldry.compiler.kernel import Kernel
 from foldry.compiler.nest import GONE, Nest
 from foldry.compiler.residency import SCRATCH
 from foldry.dtypes import INT64, UINT8
+from foldry.runtime import loader
+from foldry.runtime.cpu import Host
 from foldry.runtime.variant import Binary, Facts, Pass
 from foldry.schedules import cpu as schedules
 from foldry.schedules.cpu import CpuSchedule
@@ -26,17 +30,42 @@ from foldry.targets.cpu.search import SearchEmitter
 from foldry.targets.emitter import word_names
 from foldry.targets.tir import Code, tirx, tvm
 
+_MOST_OBJECT_BYTES = 2**26  # far more than any kernel's
+_MFD_CLOEXEC = 1
+
 
 def binary(name: str, kernel: Kernel, facts: Facts, schedule: CpuSchedule, cpu: Cpu) -> Binary:
     module, described = generate(name, kernel, facts, schedule, cpu)
-    with tempfile.NamedTemporaryFile(suffix=".o") as file:
-        module.write_to_file(file.name)
-        return dataclasses.replace(described, code=Path(file.name).read_bytes())
+    return dataclasses.replace(described, code=_object_code(module, cpu))
+
+
+def _object_code(module: Any, cpu: Cpu) -> bytes:
+    """TVM writes objects only to files, and LLVM ends the process if a write fails.
+
+    So the file is in memory, where no disk can be full. Where even that could fail, the same
+    instructions go through the assembler, which is slower and knows only the host's architecture.
+    """
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    is_limited = 0 <= limit < _MOST_OBJECT_BYTES
+    # From libc, because the os module of conda's Pythons lacks it.
+    if not is_limited and (number := ctypes.CDLL(None).memfd_create(b"foldry", _MFD_CLOEXEC)) >= 0:
+        with open(number, "rb") as file:
+            if os.access(path := f"/proc/self/fd/{number}", os.W_OK):
+                module.write_to_file(path, "o")
+                return file.read()
+    if Host(cpu.name, cpu.triple, frozenset()).lacking():
+        needs = f"compiling for {cpu.name} here needs /proc, and no low limit on the size of files"
+        raise OSError(errno.ENOTSUP, needs)
+    return loader.assemble_instructions(_instructions(module))
 
 
 def assembly(name: str, kernel: Kernel, facts: Facts, schedule: CpuSchedule, cpu: Cpu) -> str:
+    return _instructions(generate(name, kernel, facts, schedule, cpu)[0])
+
+
+def _instructions(module: Any) -> str:
     """The assembly, without the debugging sections that TVM always adds."""
-    assembly: str = generate(name, kernel, facts, schedule, cpu)[0].inspect_source("asm")
+    assembly: str = module.inspect_source("asm")
     lines = assembly.partition("\t.section\t.debug")[0].splitlines()
     noise = (".loc", ".file", ".cfi", ".Ltmp", "#DEBUG")
     return "\n".join(line for line in lines if not line.lstrip().startswith(noise))
