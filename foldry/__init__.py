@@ -1,6 +1,13 @@
 """Fused kernels for array code with reductions."""
 
 import importlib
+import platform
+
+if platform.system() != "Linux" or platform.machine() not in ("x86_64", "aarch64"):
+    raise ImportError(
+        "foldry runs only on Linux, on x86-64 or AArch64, "
+        f"and this is {platform.system()} on {platform.machine()}."
+    )
 
 from foldry.compiler.graph import Graph as Graph
 from foldry.errors import UnsupportedError as UnsupportedError

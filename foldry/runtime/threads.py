@@ -3,7 +3,7 @@
 import operator
 import os
 
-from foldry.runtime import native, pool
+from foldry.runtime import cgroups, native, pool
 
 
 def set_num_threads(count: int) -> None:
@@ -23,9 +23,7 @@ def get_num_threads() -> int:
 
 def _default() -> int:
     if not (setting := os.environ.get("FOLDRY_NUM_THREADS", "").strip()):
-        import loky  # here, because small calls never need it
-
-        return int(loky.cpu_count())
+        return min([len(os.sched_getaffinity(0)), *cgroups.cpu_quotas()])
     if not setting.isdecimal() or int(setting) < 1:
         raise ValueError(f"FOLDRY_NUM_THREADS must be a whole number from 1 up, not {setting!r}")
     return int(setting)
