@@ -10,18 +10,21 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from foldry import sizes
+from foldry.compiler.accumulation import total_types
+from foldry.compiler.kernel import stages
+from foldry.compiler.nest import Nest
 from foldry.pipeline import FusedKernel
 from foldry.runtime import samples, variant
 from foldry.runtime.geometry import Geometry, Loop
 from foldry.runtime.program import Program, Role, Step
 from foldry.runtime.variant import Facts, LoopFacts
-from foldry.schedules.cpu import CpuSchedule
-from foldry.schedules.flattening import flattened_loops
-from foldry.schedules.profile import profile
+from foldry.schedules.cpu import CpuSchedule, passes
 from foldry.sizes import Size
 from foldry.spec import Spec
 
-_STRIP_STATE_BYTES, _SCRATCH_BYTES = 2**14, 2**16
+# A call takes at most 64 KiB of the engine's stack. This leaves 8 for spills and for the glue.
+_ARRAY_BYTES = 56 * 2**10
+_STRIP_BYTES = 2**15  # of those, for the states of a strip
 _WORTH_A_VARIANT = 2**15  # elements; smaller calls borrow the code of larger ones
 
 
@@ -81,14 +84,23 @@ def _case(kernel: FusedKernel, form: Geometry, named: Mapping[str, int]) -> Case
 
 
 def _for_a_small_stack(schedule: CpuSchedule, kernel: FusedKernel, loops: Geometry) -> CpuSchedule:
-    """An engine's threads may have as little as 128 KB of it."""
-    state = max(profile(kernel.kernel).state_bytes, 1) * schedule.lanes
-    for loop in flattened_loops(loops, schedule.flatten):
-        state *= loops.loops[loop].extent
-    strip = min(schedule.strip, max(_STRIP_STATE_BYTES // state, 1))
-    smaller = replace(schedule, strip=strip, scratch=min(schedule.scratch, _SCRATCH_BYTES))
+    """Exported code allocates nothing, so it cannot move to a larger stack as the runtime does."""
+    strip, scratch = schedule.strip, _ARRAY_BYTES
+    if strip > 1:
+        facts = kernel.target.facts(kernel.kernel, loops, schedule)
+        nests = passes(kernel.kernel, facts, schedule).nests
+        state = max(_state_bytes(nest) for nest, _ in nests) * schedule.lanes or 1
+        strip = min(strip, max(_STRIP_BYTES // state, 1))
+        scratch -= min(strip * state, _STRIP_BYTES)
+    smaller = replace(schedule, strip=strip, scratch=min(schedule.scratch, scratch))
     fitted: CpuSchedule = kernel.target.schedule(kernel.kernel, loops, smaller)
     return fitted
+
+
+def _state_bytes(nest: Nest) -> int:
+    """For one lane: each fold has a wide state, and may have a narrow one that is no larger."""
+    folds = (fold for stage in stages(nest.values) for fold in stage)
+    return 2 * sum(dtype.itemsize for fold in folds for dtype in total_types(fold))
 
 
 def _raw_form(step: Step, specs: list[Spec]) -> Geometry:

@@ -118,6 +118,27 @@ class Routine:
         constraints = ",".join([*"r" * len(args), "~{memory}"])
         self.builder.asm(signature, text, constraints, list(map(_value, args)), side_effect=True)
 
+    def intrinsic(self, name: str, *args: Word) -> None:
+        """Call one of LLVM's own functions that gives no result."""
+        signature = ir.FunctionType(ir.VoidType(), [_WORD] * len(args))
+        callee = self.module.declare_intrinsic(name, (), signature)
+        self.builder.call(callee, list(map(_value, args)))
+
+    @contextlib.contextmanager
+    def on_stack(self, top: Word) -> Iterator[None]:
+        """Calls within put their frames below `top`. Their arguments must all fit in registers."""
+        pointer = _WORD.as_pointer()
+        save, restore = (
+            self.module.declare_intrinsic(f"llvm.stack{name}.p0", (), ir.FunctionType(*types))
+            for name, types in (("save", (pointer, [])), ("restore", (ir.VoidType(), [pointer])))
+        )
+        # A frame of unknown size makes LLVM reach its locals without the stack pointer.
+        self.stack((top & 1) + 1)[0] = 0
+        before = self.builder.call(save, [])
+        self.builder.call(restore, [top.pointer()])
+        yield
+        self.builder.call(restore, [before])
+
     def when(self, condition: Word) -> contextlib.AbstractContextManager[Any]:
         block: contextlib.AbstractContextManager[Any] = self.builder.if_then(condition.truth())
         return block

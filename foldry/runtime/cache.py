@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import platformdirs
 
+from foldry.runtime import stacks
+
 MOST_BYTES = 2**28
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -63,7 +65,7 @@ def fetch(name: str, build: Callable[[], bytes]) -> tuple[bytes, bool]:
                 with contextlib.suppress(OSError):
                     os.utime(file.fileno())  # eviction goes by this time
                 return data, False
-    data = build()
+    data = stacks.with_large_stack(build)
     with contextlib.suppress(OSError):
         _write(_private_folder() / name, _checksum(name, data) + data)
         if name.startswith("0"):  # listing the folder is slow, so one write in 16 does it

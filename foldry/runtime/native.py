@@ -1,6 +1,7 @@
 """The way from Python into kernels: built-in functions that read NumPy's array structs directly.
 
-Through ctypes or DLPack the arguments of a small call would cost several times its work.
+Through ctypes or DLPack the arguments of a small call would cost several times its work. So
+ctypes is only the way for an interpreter or a NumPy whose objects are not laid out as expected.
 """
 
 import array
@@ -8,6 +9,7 @@ import ctypes
 import functools
 import itertools
 import os
+import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +19,9 @@ from foldry.dtypes import DType
 from foldry.runtime import assembler, cache, cpython, cuda_launch, loader, pool, signatures
 from foldry.runtime.assembler import Routine
 
-_RUN, _EMPTY, _ONLY = "foldry_run", "foldry_empty", "foldry_only"
+_JOBS, _RUN, _ONLY = "foldry_jobs", "foldry_run", "foldry_only"
+_EMPTY, _VIEW = "foldry_empty", "foldry_view"
+_STACK_WORDS = 1024  # a call that needs more keeps them on the heap
 _TASKS_PER_THREAD = 8  # in a slice at the least, so that the threads end it together
 
 
@@ -36,6 +40,7 @@ class Job(NamedTuple):
     words: Sequence[Word]
 
 
+_RELEASE_GIL, _MOST_WORDS, _JOB_COUNT, _FIRST_JOB = range(4)  # the places in a table of jobs
 _JOB_HEADER = len(Job._fields)  # in the table, where the number of words stands for them
 
 
@@ -52,19 +57,60 @@ def runner(
     table = [release_gil, max((len(job.words) for job in jobs), default=0), len(jobs)]
     for job in jobs:
         table += [*job[:-1], len(job.words), *itertools.chain.from_iterable(job.words)]
-    return builtin(_RUN, (pack(table), finish, *allocators))
+    if cpython.layouts_hold():
+        return builtin(_RUN, (pack(table), finish, *allocators))
+    packed, most_words = pack(table), table[_MOST_WORDS]
+    run_jobs = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(address_of(_JOBS))
+
+    def run(*args: Any) -> Any:
+        made = [allocate() for allocate in allocators]
+        operands = (ctypes.c_uint64 * (1 + len(args) + len(made)))(0, *map(_bits, [*args, *made]))
+        run_jobs(packed, ctypes.byref(operands, 8), (ctypes.c_uint64 * most_words)())
+        return finish(made)
+
+    return run
+
+
+def _bits(x: Any) -> int:
+    """What `cpython.store_bits` writes down."""
+    if isinstance(x, np.ndarray):
+        return x.ctypes.data
+    return x if isinstance(x, int) else int.from_bytes(np.asarray(x).tobytes(), "little")
 
 
 def allocator(shape: Sequence[int], strides: Sequence[int], dtype: DType) -> Callable[[], Any]:
     """`numpy.empty` for one dense layout, without the parsing of its arguments."""
-    table = pack([cpython.NUMPY_TABLE, len(shape), *shape, *strides])
-    return builtin(_EMPTY, (table, np.ndarray, dtype))
+    if not cpython.layouts_hold():
+        return lambda: np.ndarray(shape, dtype, strides=strides)
+    return builtin(_EMPTY, _array_context(shape, strides, dtype))
+
+
+def viewer(shape: Sequence[int], strides: Sequence[int], dtype: DType) -> Callable[[int, Any], Any]:
+    """A function from an address, and the owner of the memory there, to an array of this layout."""
+    if cpython.layouts_hold():
+        return builtin(_VIEW, _array_context(shape, strides, dtype))
+    layout = {"shape": tuple(shape), "strides": tuple(strides), "typestr": f"V{dtype.itemsize}"}
+
+    def view(address: int, owner: Any) -> Any:
+        if not address:  # NumPy takes no null pointer, even for an empty array
+            return np.empty(shape, dtype)
+        interface = layout | {"data": (address, False), "version": 3}
+        exporter = types.SimpleNamespace(__array_interface__=interface, owner=owner)
+        return np.asarray(exporter).view(dtype)
+
+    return view
+
+
+def _array_context(shape: Sequence[int], strides: Sequence[int], dtype: DType) -> tuple[Any, ...]:
+    return pack([cpython.numpy_table(), len(shape), *shape, *strides]), np.ndarray, dtype
 
 
 @functools.cache
 def only_result() -> Callable[[list[Any]], Any]:
     """A `finish` that gives the first allocation, as a NumPy scalar if it has no axes."""
-    return builtin(_ONLY, (pack([cpython.NUMPY_TABLE]),))
+    if not cpython.layouts_hold():
+        return lambda made: made[0] if made[0].ndim else made[0][()]
+    return builtin(_ONLY, (pack([cpython.numpy_table()]),))
 
 
 def pack(words: Iterable[int]) -> bytes:
@@ -72,7 +118,7 @@ def pack(words: Iterable[int]) -> bytes:
 
 
 def builtin(routine: str, context: tuple[Any, ...]) -> Callable[..., Any]:
-    """The routine as a Python function, with `context` for its `self`."""
+    """The routine as a Python function, with `context` for its `self`. The layouts must hold."""
     function: Callable[..., Any] = _new_builtin(_method(routine), context, None)
     return function
 
@@ -87,13 +133,13 @@ def pool_state() -> Any:
 
 
 def _define_jobs(module: Any) -> None:
-    """Gives 0 if a signal handler raised."""
-    f = Routine(module, "foldry_jobs", 2)
-    table, operands = f.args
-    release_gil, most_words, count = (table[n] for n in range(3))
-    words, cursor, thread_state = f.stack(most_words), f.stack(1), f.stack(1)
+    """Gives 0 if a signal handler raised. `words` is room for those of any one job."""
+    f = Routine(module, _JOBS, 3)
+    table, operands, words = f.args
+    release_gil, count = table[_RELEASE_GIL], table[_JOB_COUNT]
+    cursor, thread_state = f.stack(1), f.stack(1)
     least_slice = f.address_of(pool.STATE)[pool.LIMIT] * _TASKS_PER_THREAD
-    cursor[0] = table.address(3)
+    cursor[0] = table.address(_FIRST_JOB)
     with f.when(release_gil):
         thread_state[0] = f.call("PyEval_SaveThread")
     with f.count(count):
@@ -121,61 +167,89 @@ def _define_run(module: Any) -> None:
     f = Routine(module, _RUN, 3)
     context, args, count = f.args
     fields = cpython.tuple_items(context)
-    table, finish, allocators = fields[0], fields[1], fields.address(2)
+    table, finish, allocators = cpython.bytes_content(fields[0]), fields[1], fields.address(2)
     allocations = cpython.length(context) - 2
-    operands = f.stack(count + allocations + 1).address(1)
-    operands[-1] = 0  # for the words that name no argument
+    needed, heap = count + allocations + table[_MOST_WORDS] + 1, f.stack(1)
+    stack, heap[0] = f.stack(needed.at_most(_STACK_WORDS)), 0
     made = f.call("PyList_New", allocations)
+
+    def leave(result: assembler.Operand) -> None:
+        f.call("Py_DecRef", made)
+        with f.when(heap[0]):
+            f.call("Py_DecRef", heap[0])
+        f.give(result)
 
     def raise_unless(success: assembler.Word) -> None:
         with f.when(success.equals(0)):
-            f.call("Py_DecRef", made)
-            f.give(0)
+            leave(0)
 
     raise_unless(made)
+    with f.when(needed > _STACK_WORDS):
+        heap[0] = f.call("PyBytes_FromStringAndSize", 0, needed * 8)
+        raise_unless(heap[0])
+    operands = heap[0].where(cpython.bytes_content(heap[0]), stack).address(1)
+    operands[-1] = 0  # for the words that name no argument
     with f.count(allocations) as number:
         cpython.list_items(made)[number] = fresh = f.call("PyObject_CallNoArgs", allocators[number])
         raise_unless(fresh)
         operands[count + number] = fresh[cpython.PAYLOAD]
     with f.count(count) as number:
         cpython.store_bits(f, args[number], operands.address(number))
-    raise_unless(f.call("foldry_jobs", cpython.bytes_content(table), operands))
-    result = f.call("PyObject_CallOneArg", finish, made)
-    f.call("Py_DecRef", made)
-    f.give(result)
+    raise_unless(f.call(_JOBS, table, operands, operands.address(count + allocations)))
+    leave(f.call("PyObject_CallOneArg", finish, made))
+
+
+def _new_array(f: Routine, data: assembler.Operand, flags: int) -> assembler.Word:
+    """For a routine whose `self` is an `_array_context`."""
+    fields = cpython.tuple_items(f.args[0])
+    table, kind, dtype = cpython.bytes_content(fields[0]), fields[1], fields[2]
+    new, ndim, shape = _numpy_function(f, cpython.NEW_FROM_DESCR), table[1], table.address(2)
+    f.call("Py_IncRef", dtype)  # NumPy takes over this reference
+    return f.call(new, kind, dtype, ndim, shape, shape.address(ndim), data, flags, 0)
+
+
+def _numpy_function(f: Routine, place: int) -> assembler.Word:
+    """For a routine whose `self` starts with bytes that start with the table's address."""
+    return cpython.bytes_content(cpython.tuple_items(f.args[0])[0])[0][place]
 
 
 def _define_empty(module: Any) -> None:
     f = Routine(module, _EMPTY, 1)
-    fields = cpython.tuple_items(f.args[0])
-    table, kind, dtype = cpython.bytes_content(fields[0]), fields[1], fields[2]
-    new, ndim, shape = table[0][cpython.NEW_FROM_DESCR], table[1], table.address(2)
-    f.call("Py_IncRef", dtype)  # NumPy takes over this reference
-    f.give(f.call(new, kind, dtype, ndim, shape, shape.address(ndim), 0, 0, 0))
+    f.give(_new_array(f, data=0, flags=0))
+
+
+def _define_view(module: Any) -> None:
+    f = Routine(module, _VIEW, 2)
+    address, owner = f.args[1][0], f.args[1][1]
+    view = _new_array(f, f.call("PyLong_AsVoidPtr", address), cpython.WRITEABLE)
+    with f.when(view):
+        f.call("Py_IncRef", owner)  # NumPy takes over this one too
+        f.call(_numpy_function(f, cpython.SET_BASE), view, owner)
+    f.give(view)
 
 
 def _define_only(module: Any) -> None:
     f = Routine(module, _ONLY, 2)
-    table = cpython.bytes_content(cpython.tuple_items(f.args[0])[0])
     result = cpython.list_items(f.args[1][0])[0]
     f.call("Py_IncRef", result)
-    f.give(f.call(table[0][cpython.ARRAY_RETURN], result))
+    f.give(f.call(_numpy_function(f, cpython.ARRAY_RETURN), result))
 
 
 def _assemble() -> bytes:
     module = assembler.new_module(loader.host_triple())
     for part in (pool, signatures, cuda_launch):
         part.define(module)
-    for define in (_define_jobs, _define_run, _define_empty, _define_only):
+    for define in (_define_jobs, _define_run, _define_empty, _define_view, _define_only):
         define(module)
     return loader.assemble(str(module))
 
 
 @functools.cache
 def _addresses() -> dict[str, int]:
-    layout = (object.__basicsize__, tuple.__basicsize__, bytes.__basicsize__)
-    code, _ = cache.fetch(cache.digest("runtime", loader.host_triple(), layout), _assemble)
-    names = [_RUN, _EMPTY, _ONLY, signatures.CALL, signatures.SPELL, pool.STATE, cuda_launch.QUEUE]
+    name = cache.digest("runtime", loader.host_triple(), cpython.assumptions())
+    code, _ = cache.fetch(name, _assemble)
+    names = [_JOBS, _RUN, _EMPTY, _VIEW, _ONLY]
+    names += [signatures.CALL, signatures.SPELL, pool.STATE, cuda_launch.QUEUE]
     return dict(zip(names, loader.load(code, names), strict=True))
 
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from foldry.runtime import stacks
 from foldry.runtime.assembler import Routine, Word, reserve
 
 STATE = "foldry_pool"
@@ -31,14 +32,29 @@ STATE_WORDS = _BEDS + MOST_THREADS * _LINE
 
 
 def define(module: Any) -> None:
+    stacks.define(module)
     reserve(module, STATE, STATE_WORDS)
     for routine in (_work, _now, _await_job, _worker, _guest, _spawn, _await_workers, _run):
         routine(module)
 
 
-def _on_x86(routine: Routine, text: str, *args: Word) -> None:
-    if routine.module.triple.startswith("x86_64"):
-        routine.instruction(text, *args)
+def _is_x86(f: Routine) -> bool:
+    return bool(f.module.triple.startswith("x86_64"))
+
+
+def _save_float_mode(f: Routine, place: Word) -> None:
+    """Write down how this thread rounds, and whether it flushes subnormals."""
+    if _is_x86(f):
+        f.instruction("stmxcsr ($0)", place)
+    else:
+        place[0] = f.call("llvm.aarch64.get.fpcr")
+
+
+def _load_float_mode(f: Routine, place: Word) -> None:
+    if _is_x86(f):
+        f.instruction("ldmxcsr ($0)", place)
+    else:
+        f.intrinsic("llvm.aarch64.set.fpcr", place[0])
 
 
 def _bed(pool: Word, worker: Word) -> Word:
@@ -54,7 +70,7 @@ def _work(module: Any) -> None:
         with f.loop() as leave_if:
             first, end = share.atomic("add", 0, grain), share[1]
             leave_if(first + 1 > end)
-            f.call(pool[_KERNEL], pool[_WORDS], first, (first + grain).at_most(end))
+            f.call(stacks.CALL, pool[_KERNEL], pool[_WORDS], first, (first + grain).at_most(end))
     f.give()
 
 
@@ -70,7 +86,8 @@ def _spin(f: Routine, done: Callable[[], Word]) -> None:
     with f.count(128):
         with f.when(done()):
             f.give()
-        _on_x86(f, "pause")
+        if _is_x86(f):
+            f.instruction("pause")
     f.call("sched_yield")
 
 
@@ -99,7 +116,7 @@ def _worker(module: Any) -> None:
     with f.loop():
         seen = pool[_EPOCH]
         with f.when(pool.atomic("add", _GATE, 2) & 1), f.when(me < pool[_THREADS]):
-            _on_x86(f, "ldmxcsr ($0)", pool.address(_FLOAT_MODE))  # round as the caller does
+            _load_float_mode(f, pool.address(_FLOAT_MODE))  # round as the caller does
             f.call("foldry_work", me)
         pool.atomic("add", _GATE, -2)
         f.call("foldry_await_job", me, seen)
@@ -112,10 +129,10 @@ def _guest(module: Any) -> None:
     pool, own_mode = f.address_of(STATE), f.stack(1)
     me = pool.atomic("add", _GUESTS, 1)
     with f.when(me < pool[_THREADS]):
-        _on_x86(f, "stmxcsr ($0)", own_mode)
-        _on_x86(f, "ldmxcsr ($0)", pool.address(_FLOAT_MODE))
+        _save_float_mode(f, own_mode)
+        _load_float_mode(f, pool.address(_FLOAT_MODE))
         f.call("foldry_work", me)
-        _on_x86(f, "ldmxcsr ($0)", own_mode)
+        _load_float_mode(f, own_mode)
     f.give()
 
 
@@ -142,7 +159,7 @@ def _run(module: Any) -> None:
 
     def alone_if(condition: Word) -> None:
         with f.when(condition):
-            f.call(kernel, words, first, end)
+            f.call(stacks.CALL, kernel, words, first, end)
             f.give()
 
     alone_if(threads < 2)
@@ -155,7 +172,7 @@ def _run(module: Any) -> None:
         share[0], share[1] = (first + tasks * (thread + n) // threads for n in (0, 1))
     pool[_KERNEL], pool[_WORDS], pool[_THREADS] = kernel, words, threads
     pool[_GRAIN] = (tasks - 1) // (threads * CLAIMS_PER_THREAD) + 1
-    _on_x86(f, "stmxcsr ($0)", pool.address(_FLOAT_MODE))
+    _save_float_mode(f, pool.address(_FLOAT_MODE))
     with f.when(openmp):
         pool[_GUESTS] = 0
         f.call(openmp, f.address_of("foldry_guest"), 0, 0, 0)  # the whole team: resizing it is slow

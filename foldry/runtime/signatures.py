@@ -18,10 +18,14 @@ CALL = "foldry_call"
 SPELL = "foldry_spell"
 
 _MOST_WORDS = 8192  # over 1,000 matrices; a longer call is not spelt, and takes the slow way
+# These keep a call within a small stack. A longer spelling moves to the heap, and a call with more
+# leaves or deeper containers takes the slow way too.
+_STACK_WORDS, _MOST_LEAVES, _MOST_DEPTH = 512, 2048, 32
 
-# A spelling under way: where the next word goes, the end of the room, the list of the leaves met
-# so far, and whether it has been given up.
-_CURSOR, _END, _LEAVES, _FAILED, _START = range(5)
+# A spelling under way: where it starts, where the next word goes, the end of the room, that room if
+# it is on the heap, the list of the leaves met so far, the number of open containers, and whether
+# it has been given up. Its first room follows.
+_START, _CURSOR, _END, _HEAP, _LEAVES, _DEPTH, _FAILED, _ROOM = range(8)
 
 
 class Entry(NamedTuple):
@@ -70,8 +74,14 @@ def _fail_if(f: Routine, key: Word, condition: Word) -> None:
 def _append(module: Any) -> None:
     f = Routine(module, "foldry_append", 2)
     key, word = f.args
+    with f.when(key[_CURSOR].equals(key[_END])):
+        _fail_if(f, key, key[_HEAP])
+        key[_HEAP] = heap = f.call("PyMem_Malloc", _MOST_WORDS * 8)
+        _fail_if(f, key, heap.equals(0))
+        f.call("memcpy", heap, key[_START], _STACK_WORDS * 8)
+        key[_START], key[_END] = heap, heap.address(_MOST_WORDS)
+        key[_CURSOR] = heap.address(_STACK_WORDS)
     cursor = key[_CURSOR]
-    _fail_if(f, key, cursor.equals(key[_END]))
     cursor[0], key[_CURSOR] = word, cursor.address(1)
     f.give()
 
@@ -90,7 +100,9 @@ def _array(module: Any) -> None:
     f = Routine(module, "foldry_spell_array", 2)
     key, x = f.args
     ndim = x[cpython.NDIM].low_half()
-    _write(f, key, x[cpython.DTYPE][cpython.TYPE_CODE], ndim)
+    code = x[cpython.DTYPE][cpython.TYPE_CODE]
+    has_unit = (code & 0xFF).equals(ord("M")) | (code & 0xFF).equals(ord("m"))
+    _write(f, key, has_unit.where(x[cpython.DTYPE], code), ndim)  # no code tells days from seconds
     with f.count(ndim) as axis:
         _write(f, key, x[cpython.SHAPE][axis], x[cpython.STRIDES][axis])
     _add_leaf(f, key, x)
@@ -103,11 +115,13 @@ def _items(module: Any) -> None:
     context, key, items, by_identity = f.args
     _fail_if(f, key, items.equals(0))
     _write(f, key, length(items))
+    key[_DEPTH] = key[_DEPTH] + 1
     with f.count(length(items)) as number:
         with f.when(by_identity):
             _write(f, key, tuple_items(items)[number])
         with f.when(by_identity.equals(0)):
             f.call("foldry_spell_object", context, key, tuple_items(items)[number])
+    key[_DEPTH] = key[_DEPTH] - 1
     f.call("Py_DecRef", items)
     f.give()
 
@@ -125,7 +139,7 @@ def _object(module: Any) -> None:
         items = f.call("PySequence_Tuple", iterable)
         f.call("foldry_spell_items", context, key, items, int(by_identity))
 
-    _fail_if(f, key, key[_FAILED])
+    _fail_if(f, key, key[_FAILED] | (key[_DEPTH] > _MOST_DEPTH))
     _write(f, key, kind)
     with f.when(is_exactly("ndarray")):
         f.give(f.call("foldry_spell_array", key, x))
@@ -146,14 +160,15 @@ def _object(module: Any) -> None:
         f.give(f.call("Py_DecRef", values))
     _fail_if(f, key, flags & (cpython.LIST_SUBCLASS | cpython.DICT_SUBCLASS))
 
-    adopter = f.call("PyDict_GetItem", _field(Context, context, "adopters"), kind)
+    adopter = cpython.dict_item(f, _field(Context, context, "adopters"), kind)
     with f.when(adopter.equals(0)):
         _write(f, key, x)
         f.give()
     with f.when(adopter.equals(_field(Context, context, "none"))):
         _add_leaf(f, key, x)
-        f.give()
+        f.give(f.call("Py_DecRef", adopter))
     adopted = f.call("PyObject_CallOneArg", adopter, x)
+    f.call("Py_DecRef", adopter)
     _fail_if(f, key, adopted.equals(0))
     on_host = adopted[TYPE].equals(_field(Context, context, "ndarray_type"))
     with f.when(on_host):
@@ -168,10 +183,10 @@ def _arguments(module: Any) -> None:
     """The spelling as bytes, or NULL. The leaves are added to a list."""
     f = Routine(module, "foldry_spell_arguments", 5)
     context, args, count, names, leaves = f.args
-    key, total = f.stack(_START + _MOST_WORDS), f.stack(1)
-    start = key.address(_START)
-    key[_CURSOR], key[_END] = start, start.address(_MOST_WORDS)
-    key[_LEAVES], key[_FAILED], total[0] = leaves, 0, count
+    key, total, spelling = f.stack(_ROOM + _STACK_WORDS), f.stack(1), f.stack(1)
+    key[_START] = key[_CURSOR] = key.address(_ROOM)
+    key[_END], key[_LEAVES], total[0] = key.address(_ROOM + _STACK_WORDS), leaves, count
+    key[_HEAP] = key[_DEPTH] = key[_FAILED] = spelling[0] = 0
     _write(f, key, count)
     with f.when(names):
         total[0] = count + length(names)
@@ -179,21 +194,30 @@ def _arguments(module: Any) -> None:
         f.call("foldry_spell_items", context, key, names, 1)
     with f.count(total[0]) as number:
         f.call("foldry_spell_object", context, key, args[number])
-    with f.when(key[_FAILED]):
-        f.give(0)
-    f.give(f.call("PyBytes_FromStringAndSize", start, key[_CURSOR] - start))
+    with f.when((key[_FAILED] | (length(leaves) > _MOST_LEAVES)).equals(0)):
+        spelling[0] = f.call("PyBytes_FromStringAndSize", key[_START], key[_CURSOR] - key[_START])
+    with f.when(key[_HEAP]):
+        f.call("PyMem_Free", key[_HEAP])
+    f.give(spelling[0])
 
 
 def _find(module: Any) -> None:
-    """A borrowed reference to the entry, or NULL."""
+    """A new reference to the entry, or NULL."""
     f = Routine(module, "foldry_find", 5)
     context, leaves = f.args[0], f.args[4]
 
-    def look_up(table: Word, key: Word) -> Word:
+    def look_up(table: Word, key: Word, owner: Word | None = None) -> Word:
+        """Takes over the references to the key, which may be NULL, and to the table's owner."""
+
+        def release() -> None:
+            for reference in [key] if owner is None else [key, owner]:
+                f.call("Py_DecRef", reference)
+
         with f.when(key.equals(0)):
+            release()
             f.give(0)
-        found = f.call("PyDict_GetItem", table, key)
-        f.call("Py_DecRef", key)
+        found = cpython.dict_item(f, table, key)
+        release()
         with f.when(found.equals(0)):
             f.give(0)
         return found
@@ -212,7 +236,7 @@ def _find(module: Any) -> None:
         leaf = cpython.list_items(leaves)[cpython.bytes_content(fixed)[number]]
         cpython.store_bits(f, leaf, bits.address(number))
     values = f.call("PyBytes_FromStringAndSize", bits, length(fixed))
-    f.give(look_up(_field(Family, family, "entries"), values))
+    f.give(look_up(_field(Family, family, "entries"), values, owner=family))
 
 
 def _new_list(f: Routine) -> Word:
@@ -242,7 +266,6 @@ def _call(module: Any) -> None:
     leaves, valid = _new_list(f), f.stack(1)
     entry = f.call("foldry_find", *f.args, leaves)
     with f.when(entry):
-        f.call("Py_IncRef", entry)
         holds, valid[0] = _field(Entry, entry, "holds"), 1
         with f.when(holds.differs(_field(Context, context, "none"))):
             answer = f.call("PyObject_CallNoArgs", holds)

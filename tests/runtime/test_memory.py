@@ -1,7 +1,10 @@
 """Memory and compiles stay bounded."""
 
+import ctypes
 import gc
 import math
+import shutil
+import subprocess
 import sys
 
 import numpy as np
@@ -107,3 +110,17 @@ def test_sharing_storage_changes_no_bit(fn, monkeypatch):
     apart = foldry.compile(graph)
     assert allocated_bytes(apart, x) > nbytes
     np.testing.assert_equal(shared, apart(x))
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="gcc is not installed")
+def test_exported_temporaries_share_the_workspace(tmp_path):
+    x = np.random.default_rng(0).uniform(1, 2, (300, 200))
+    graph = foldry.trace(lambda x: balance(x, 20), x)
+    foldry.export_c({"k": graph}, tmp_path / "k.o")
+    subprocess.run(["gcc", "-shared", "k.o", "-lm", "-ok.so"], cwd=tmp_path, check=True)
+    library, out = ctypes.CDLL(str(tmp_path / "k.so")), np.empty_like(x)
+    workspace = np.full(library.k_workspace_size(), 0xFF, np.uint8)
+    assert workspace.nbytes < 2.2 * x.nbytes
+    for phase in range(library.k_phases()):
+        assert library.k(x.ctypes, out.ctypes, workspace.ctypes, phase, 0, 1) == 0
+    np.testing.assert_allclose(out, balance(x, 20), rtol=1e-12)
