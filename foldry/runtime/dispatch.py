@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from foldry import trees
-from foldry.runtime import arrays, native, signatures
+from foldry.runtime import arrays, cpython, native, signatures
 from foldry.runtime.signatures import Context, Entry, Family
 from foldry.trees import Branch, Fixed, Outline
 
@@ -136,7 +136,9 @@ class Dispatcher(ABC):
         if prepared is None or (prepared.holds and not prepared.holds()):
             prepared = self._prepare(outline, leaves, adopted)
             self._prepared.put(key, prepared, leaves, prepared.fixed)
-        elif all(x is y or type(x) is not np.ndarray for x, y in zip(leaves, adopted, strict=True)):
+        elif cpython.layouts_hold() and all(
+            x is y or type(x) is not np.ndarray for x, y in zip(leaves, adopted, strict=True)
+        ):
             if (shortcuts := self._shortcuts) is None:
                 shortcuts = self._shortcuts = _Shortcuts(self)
                 vars(self)["_call"] = shortcuts.call
