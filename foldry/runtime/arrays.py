@@ -1,5 +1,6 @@
 """Users' arrays, of whichever library, as memory that kernels can read."""
 
+import contextlib
 import functools
 import math
 import sys
@@ -11,6 +12,7 @@ import numpy as np
 from foldry import dtypes
 from foldry.dtypes import BFLOAT16, DType
 from foldry.errors import unsupported
+from foldry.runtime import native
 from foldry.runtime.plan import Layout
 from foldry.spec import Spec
 
@@ -153,10 +155,11 @@ def _adopt_tensor(x: Any) -> Any:
     if forward._current_level >= 0 and forward.unpack_dual(x).tangent is not None:
         raise unsupported("tensors that carry a forward-mode gradient", "detach them")
     on_host = x.is_cpu
-    if on_host and x.dtype is not torch.bfloat16:
+    if on_host and type(x) is torch.Tensor and not x.requires_grad:
         try:
-            return x.numpy()
-        except (RuntimeError, TypeError):  # quicker than asking first, and what follows says why
+            if (view := _host_view(x)) is not None:
+                return view
+        except RuntimeError:  # quicker than asking first, and what follows says why
             pass
     if x.requires_grad:
         if torch.is_grad_enabled():
@@ -174,10 +177,35 @@ def _adopt_tensor(x: Any) -> Any:
         address = x.data_ptr()
         layout = _tensor_layout(x.shape, x.stride(), x.dtype, address % DEVICE_ALIGNMENT)
         return DeviceArray(address, layout, x.get_device(), x)
-    if x.dtype is torch.bfloat16:
-        return x.view(torch.int16).numpy().view(BFLOAT16)
     spec_of(x)  # refuses the types that NumPy lacks
-    return x.numpy()
+    if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise unsupported(f"a {type(x).__name__} as an array", "pass a plain tensor")
+    with contextlib.suppress(RuntimeError):  # torch refuses the address of what has no storage
+        if (view := _host_view(x)) is not None:
+            return view
+    raise unsupported("tensors with no memory of their own, such as those inside torch.vmap")
+
+
+def _host_view(x: Any) -> Any:
+    """A CPU tensor's memory as an array, or None if that memory does not hold its values.
+
+    `Tensor.numpy` would forbid the storage ever to grow again. The price of leaving it free is that
+    the array must not be used once the tensor has been resized.
+    """
+    view, is_empty, is_complex = _host_layout(x.shape, x.stride(), x.dtype)
+    address = x.data_ptr()
+    if not (address or is_empty) or x.is_neg() or (is_complex and x.is_conj()):
+        return None
+    return view(address, x.untyped_storage())
+
+
+@functools.lru_cache(maxsize=4096)
+def _host_layout(
+    shape: Any, steps: tuple[int, ...], foreign: Any
+) -> tuple[Callable[[int, Any], Any], bool, bool]:
+    dtype = _numpy_dtype(foreign)
+    view = native.viewer(shape, [n * dtype.itemsize for n in steps], dtype)
+    return view, 0 in shape, dtype.kind == "c"
 
 
 def _adopt_cupy(x: Any) -> DeviceArray:

@@ -87,3 +87,39 @@ def test_a_captured_tensor_that_is_given_other_memory(repeated):
     weight.data = torch.ones(2)
     with pytest.raises(ValueError, match="must have shape"):
         module(torch.ones(40))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
+def test_a_tensor_that_was_read_or_written_can_still_grow(dtype, repeated):
+    x, out = (torch.ones(shape, dtype=getattr(torch, dtype)) for shape in (4, ()))
+    assert repeated(foldry.sum, x) == 4
+    foldry.compile(foldry.trace(lambda x: x.sum(), x))(x, out=out)
+    assert x._version == 0 and out == 4
+    assert foldry.sum(x.resize_(100).fill_(2)) == 200
+    assert out.resize_(100).untyped_storage().nbytes() == 100 * out.itemsize
+
+
+def test_a_parameter_can_still_grow():
+    x = torch.nn.Parameter(torch.ones(4))
+    with torch.no_grad():
+        assert foldry.sum(x) == 4
+    assert x.untyped_storage().resizable()
+
+
+def test_a_view_keeps_the_memory_that_its_tensor_has_left():
+    x = torch.full((2**20,), 3.0)
+    view, x.data = arrays.adopt(x), torch.zeros(1)
+    assert (view == 3).all()
+
+
+def test_tensors_without_memory():
+    freed = torch.ones(40)
+    freed.untyped_storage().resize_(0)
+    fake = torch._subclasses.FakeTensorMode().from_tensor(torch.ones(40))
+    for fn, x in [
+        (foldry.sum, freed),
+        (foldry.sum, fake),
+        (torch.vmap(arrays.adopt), torch.eye(3)),
+    ]:
+        with pytest.raises(foldry.UnsupportedError, match=r"no memory|FakeTensor"):
+            fn(x)
