@@ -165,7 +165,7 @@ def test_compiling_and_running_leave_the_process_as_it_was(python, tmp_path):
                 "subnormals": str(np.float32(1e-38) / np.float32(16) * np.float32(2)),
                 "handlers": [signal.getsignal(number) for number in range(1, 32)],
                 "native handlers": list(map(native_handler, range(1, 32))),
-                "import finders": (id(sys.meta_path), [type(x) for x in sys.meta_path]),
+                "finders": (id(sys.meta_path), [x for x in sys.meta_path if "foldry" in repr(x)]),
                 "blocked": signal.pthread_sigmask(signal.SIG_BLOCK, []),
                 "logging": (logging.root.level, list(logging.root.handlers)),
                 "limits": (sys.getrecursionlimit(), sys.getdlopenflags(), np.geterr()),

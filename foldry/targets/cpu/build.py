@@ -18,6 +18,7 @@ from foldry.compiler.residency import SCRATCH
 from foldry.dtypes import INT64, UINT8
 from foldry.runtime import loader
 from foldry.runtime.cpu import Host
+from foldry.runtime.stacks import with_large_stack
 from foldry.runtime.variant import Binary, Facts, Pass
 from foldry.schedules import cpu as schedules
 from foldry.schedules.cpu import CpuSchedule
@@ -60,7 +61,7 @@ def _object_code(module: Any, cpu: Cpu) -> bytes:
 
 
 def assembly(name: str, kernel: Kernel, facts: Facts, schedule: CpuSchedule, cpu: Cpu) -> str:
-    return _instructions(generate(name, kernel, facts, schedule, cpu)[0])
+    return with_large_stack(lambda: _instructions(generate(name, kernel, facts, schedule, cpu)[0]))
 
 
 def _instructions(module: Any) -> str:
