@@ -1,6 +1,5 @@
 """Users' arrays, of whichever library, as memory that kernels can read."""
 
-import contextlib
 import functools
 import math
 import sys
@@ -135,6 +134,12 @@ def as_tensor(x: Any) -> Any:
     return torch.from_numpy(array)
 
 
+def returning_tensor(launch: Callable[..., Any], dtype: DType) -> Callable[..., Any]:
+    """`launch` and then `as_tensor`, with what depends on the result's type settled beforehand."""
+    convert = as_tensor if dtype == BFLOAT16 else sys.modules["torch"].from_numpy
+    return lambda *inputs: convert(np.asarray(launch(*inputs)))
+
+
 def to_host(x: Any) -> Any:
     """An array of any library and device, as a NumPy array."""
     if type(adopt(x)) is DeviceArray:
@@ -149,18 +154,26 @@ def _has_whole_strides(x: Layout) -> bool:
     )
 
 
-def _adopt_tensor(x: Any) -> Any:
+def _adopt_tensor(x: Any, checked: bool = False) -> Any:
+    """A CPU tensor becomes a view, which must not be used once the tensor has been resized.
+
+    `Tensor.numpy` prevents that by forbidding the storage ever to grow, and so changes the tensor.
+    """
     torch = sys.modules["torch"]
     forward = torch.autograd.forward_ad  # asking each tensor would cost more than all the rest
     if forward._current_level >= 0 and forward.unpack_dual(x).tangent is not None:
         raise unsupported("tensors that carry a forward-mode gradient", "detach them")
-    on_host = x.is_cpu
-    if on_host and type(x) is torch.Tensor and not x.requires_grad:
+    if checked or (x.is_cpu and type(x) is torch.Tensor and not x.requires_grad):
         try:
-            if (view := _host_view(x)) is not None:
-                return view
+            view, is_empty, is_complex = _host_layout(x.shape, x.stride(), x.dtype)
+            address = x.data_ptr()
+            if (address or is_empty) and not (x.is_neg() or (is_complex and x.is_conj())):
+                return view(address, x.untyped_storage())
         except RuntimeError:  # quicker than asking first, and what follows says why
             pass
+    if checked:
+        raise unsupported("tensors with no memory of their own, such as those inside torch.vmap")
+    on_host = x.is_cpu
     if x.requires_grad:
         if torch.is_grad_enabled():
             raise unsupported(
@@ -180,23 +193,7 @@ def _adopt_tensor(x: Any) -> Any:
     spec_of(x)  # refuses the types that NumPy lacks
     if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise unsupported(f"a {type(x).__name__} as an array", "pass a plain tensor")
-    with contextlib.suppress(RuntimeError):  # torch refuses the address of what has no storage
-        if (view := _host_view(x)) is not None:
-            return view
-    raise unsupported("tensors with no memory of their own, such as those inside torch.vmap")
-
-
-def _host_view(x: Any) -> Any:
-    """A CPU tensor's memory as an array, or None if that memory does not hold its values.
-
-    `Tensor.numpy` would forbid the storage ever to grow again. The price of leaving it free is that
-    the array must not be used once the tensor has been resized.
-    """
-    view, is_empty, is_complex = _host_layout(x.shape, x.stride(), x.dtype)
-    address = x.data_ptr()
-    if not (address or is_empty) or x.is_neg() or (is_complex and x.is_conj()):
-        return None
-    return view(address, x.untyped_storage())
+    return _adopt_tensor(x, checked=True)
 
 
 @functools.lru_cache(maxsize=4096)

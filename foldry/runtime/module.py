@@ -113,7 +113,8 @@ class Module(Dispatcher):
         outline, as_tensor = self.program.interface.results, arrays.as_tensor
         as_tensors = any(arrays.is_tensor(x) and x.is_cpu for x in inputs)
         if outline is None:
-            return (lambda *inputs: as_tensor(launch(*inputs))) if as_tensors else launch
+            dtype = self.program.outputs[0].dtype
+            return arrays.returning_tensor(launch, dtype) if as_tensors else launch
         single = len(self.program.outputs) == 1
 
         def call(*inputs: Any) -> Any:
