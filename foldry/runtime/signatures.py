@@ -57,7 +57,7 @@ class Context(NamedTuple):
 
 
 def define(module: Any) -> None:
-    for routine in (_append, _array, _items, _object, _arguments, _find, _spell, _call):
+    for routine in (_grow, _array, _items, _object, _arguments, _find, _spell, _call):
         routine(module)
 
 
@@ -71,24 +71,26 @@ def _fail_if(f: Routine, key: Word, condition: Word) -> None:
         f.give()
 
 
-def _append(module: Any) -> None:
-    f = Routine(module, "foldry_append", 2)
-    key, word = f.args
-    with f.when(key[_CURSOR].equals(key[_END])):
-        _fail_if(f, key, key[_HEAP])
-        key[_HEAP] = heap = f.call("PyMem_Malloc", _MOST_WORDS * 8)
-        _fail_if(f, key, heap.equals(0))
-        f.call("memcpy", heap, key[_START], _STACK_WORDS * 8)
-        key[_START], key[_END] = heap, heap.address(_MOST_WORDS)
-        key[_CURSOR] = heap.address(_STACK_WORDS)
-    cursor = key[_CURSOR]
-    cursor[0], key[_CURSOR] = word, cursor.address(1)
+def _grow(module: Any) -> None:
+    """Moves the spelling to the heap. If it cannot, further words overwrite the failed ones."""
+    f = Routine(module, "foldry_grow", 1)
+    (key,) = f.args
+    used, key[_CURSOR] = key[_CURSOR] - key[_START], key[_START]
+    _fail_if(f, key, key[_HEAP])
+    key[_HEAP] = heap = f.call("PyMem_Malloc", _MOST_WORDS * 8)
+    _fail_if(f, key, heap.equals(0))
+    f.call("memcpy", heap, key[_START], used)
+    key[_START], key[_CURSOR], key[_END] = heap, heap + used, heap.address(_MOST_WORDS)
     f.give()
 
 
 def _write(f: Routine, key: Word, *words: Operand) -> None:
-    for word in words:
-        f.call("foldry_append", key, word)
+    with f.when(key[_CURSOR].address(len(words)) > key[_END]):
+        f.call("foldry_grow", key)
+    cursor = key[_CURSOR]
+    for number, word in enumerate(words):
+        cursor[number] = word
+    key[_CURSOR] = cursor.address(len(words))
 
 
 def _add_leaf(f: Routine, key: Word, leaf: Word) -> None:

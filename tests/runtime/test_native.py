@@ -100,6 +100,11 @@ def test_a_list_that_holds_itself_is_not_spelt():
     assert spell([[[]]]) and spell(nested) is None and spell(endless) is None
 
 
+def test_a_spelling_has_room_for_a_thousand_matrices(matrix):
+    assert spell([matrix] * 1000) != spell([matrix] * 999 + [matrix.T])
+    assert spell([matrix] * 1200) is None
+
+
 def test_units_of_time_are_spelt_apart():
     days, seconds = (np.zeros(3, f"datetime64[{unit}]") for unit in "Ds")
     assert spell(days) == spell(days) != spell(seconds)
