@@ -122,22 +122,27 @@ def test_repeated_calls_leak_no_references(matrix, repeated):
     assert list(map(sys.getrefcount, watched)) == before
 
 
-def test_six_threads_call_while_another_drops_their_launches(python):
+def test_six_threads_call_while_another_replaces_their_launch(python):
     """Without the GIL, a borrowed entry would be freed in the middle of a call."""
     script = """
-        import concurrent.futures, threading
+        import concurrent.futures, functools, threading
         x, done = np.ones(40, "float32"), threading.Event()
         module = foldry.compile(foldry.trace(lambda x, scale: x.sum() * scale, x, 2.0))
 
-        def drop():
-            while not done.wait(1e-5):
-                if module._shortcuts:
-                    module._shortcuts.clear()
+        assert module(x, 2.0) == module(x, 2.0)
+        families = module._shortcuts._families
+        ((spelling, family),) = families.items()
+        ((bits, entry),) = family.entries.items()
+
+        def replace():
+            while not done.is_set():
+                fresh = entry._replace(call=functools.partial(entry.call))
+                families[spelling] = family._replace(entries={bits: fresh})
 
         def work(scale):
-            return all(module(x, scale) == 40 * scale for _ in range(20_000))
+            return all(module(x, scale) == 40 * scale for _ in range(50_000))
 
-        threading.Thread(target=drop, daemon=True).start()
+        threading.Thread(target=replace, daemon=True).start()
         with concurrent.futures.ThreadPoolExecutor(6) as executor:
             print(all(executor.map(work, map(float, range(6)))))
         done.set()
