@@ -25,6 +25,7 @@ def export_c(
     """Write an object file that needs only libc and libm, and beside it a header ending in `.h`.
 
     A mapping gives each graph its name in C. A lone graph of `softmax` is `foldry_softmax`.
+    A header that foldry did not write is never replaced: that raises FileExistsError.
     """
     resolved, path = resolve(target), Path(path)
     if not isinstance(resolved, CpuTarget):
@@ -34,6 +35,7 @@ def export_c(
     if isinstance(graphs, Graph):
         graphs = {f"foldry_{header.identifier(graphs.interface.name)}": graphs}
     public = _public_names(graphs)
+    files.check_replaceable(header.beside(path), header.is_generated)
 
     linker, programs = _Linker(resolved), {}
     for name, graph in graphs.items():
@@ -49,7 +51,8 @@ def export_c(
     code = linker.link(public)
     with files.replacing(path) as object_file:  # if the header fails, neither file changes
         object_file.write(code)
-        files.write(path.with_suffix(".h"), header.header(programs, resolved.cpu.name).encode())
+        object_file.flush()
+        files.write(header.beside(path), header.header(programs, resolved.cpu.name).encode())
 
 
 def _public_names(graphs: Mapping[str, Graph]) -> set[str]:
@@ -74,6 +77,7 @@ class _Linker:
     def __init__(self, target: CpuTarget) -> None:
         self.target = target
         self.glue = assembler.new_module(target.cpu.triple)
+        self.glue.add_named_metadata("llvm.ident", [files.SIGNATURE])  # goes to `.comment`
         self.binaries: dict[tuple[Any, ...], Binary] = {}
         self.texts: list[str] = []
 

@@ -1,12 +1,15 @@
 """The C header of an export. Users' names enter it only as plain identifiers and inert comments."""
 
+import contextlib
+import ctypes
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from foldry import dtypes
 from foldry.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, DType
 from foldry.export.glue import BAD_ARGUMENT, FIRST_FAILURE
-from foldry.runtime import samples
+from foldry.runtime import files, samples
 from foldry.runtime.program import Program
 
 SUFFIXES = ("", "_phases", "_workspace_size", "_output_shape")
@@ -24,12 +27,17 @@ _RESERVED = re.compile(
     |while|xor|xor_eq|\w+_t""",
     re.VERBOSE,
 )
-# <math.h>, and what LLVM may make of a loop. A definition would take every call in the program.
-_LIBRARY = re.compile(
-    r"""mem(cpy|move|set)|(a?(sin|cos|tan)h?|atan2|sincos|exp(2|10|m1)?|log(2|10|1p|b)?|ilogb|pow
-    |sqrt|cbrt|hypot|erfc?|[lt]gamma|ceil|floor|trunc|l{0,2}(round|rint)|roundeven|nearbyint|fabs
-    |fdim|fma|fmax|fmin|fmod|remainder|remquo|modf|frexp|ldexp|scalbl?n|copysign|nan
-    |next(after|toward))[fl]?""",
+# The parts of the C library. Before glibc 2.34 they were separate; musl answers to every name.
+_LIBRARIES = ("libc.so.6", "libm.so.6", "libpthread.so.0", "libdl.so.2", "librt.so.1")
+# Those may lack these: functions that are linked statically, macros, and the additions of C23,
+# POSIX 2024 and glibc that the machine which links the object may have.
+_UNLISTED = re.compile(
+    r"""atexit|at_quick_exit|[fl]?stat(at)?(64)?|mknod(at)?|alloca|offsetof|sigsetjmp|unreachable
+    |(pthread|posix|thrd|mtx|cnd|tss|stdc|pidfd|va)_\w+|arc4random\w*|call_once|(str|wcs)l(cpy|cat)
+    |free(_aligned)?_sized|memalignment|memset_explicit|timespec_getres|u(l{0,2}|i?max)abs
+    |fpclassify|signbit|is(finite|inf|nan|normal|subnormal|zero|unordered|(less|greater)(equal)?)
+    |(a?(sin|cos|tan)pi|atan2pi|exp(2|10)m1|log(2|10)?p1|compoundn|pow[nr]|rootn|rsqrt|roundeven
+    |f(max|min)imum(_mag)?(_num)?)(l|f|f\d+x?)?""",
     re.VERBOSE,
 )
 _OWN_PARAMETERS = ("workspace", "phase", "tid", "thread_num", "output", "shape")
@@ -73,7 +81,20 @@ def is_function_name(name: str) -> bool:
 
 
 def is_library_function(name: str) -> bool:
-    return bool(_LIBRARY.fullmatch(name))
+    """A definition of such a name would take the place of the library's in the whole program."""
+    for library in _LIBRARIES:
+        with contextlib.suppress(OSError, AttributeError):  # this system lacks it, or it the name
+            ctypes.CDLL(library)[name]
+            return True
+    return bool(_UNLISTED.fullmatch(name))
+
+
+def beside(object_file: Path) -> Path:
+    return object_file.with_suffix(".h")
+
+
+def is_generated(path: Path) -> bool:
+    return files.starts_with(path, _PREAMBLE.partition("{target}")[0].encode())
 
 
 def header(programs: Mapping[str, tuple[Program, int]], target: str) -> str:

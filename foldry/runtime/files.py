@@ -2,12 +2,15 @@
 
 import contextlib
 import io
+import mmap
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+# Formats with a field for their writer hold this there. The digits keep prose from matching it.
+SIGNATURE = "foldry/7c1e5a90"
 _STAGING = ".foldry-"
 
 
@@ -22,7 +25,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             return
         destination = Path(path).resolve()  # a link stays a link
         with tempfile.TemporaryDirectory(dir=destination.parent, prefix=_STAGING) as staging:
-            with (staged := Path(staging, "new")).open("wb") as file:
+            with (staged := Path(staging, "new")).open("w+b") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -38,3 +41,23 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 def write(path: str | os.PathLike[str], *parts: bytes) -> None:
     with replacing(path) as file:
         file.writelines(parts)
+
+
+def check_replaceable(path: Path, is_own: Callable[[Path], bool]) -> None:
+    """Raises if writing there would lose data that `is_own` does not know as foldry's."""
+    if path.is_file() and path.stat().st_size and not is_own(path):
+        raise FileExistsError(
+            f"that would overwrite {path}, which foldry did not write as such an output: "
+            "remove it, or choose another name"
+        )
+
+
+def starts_with(path: Path, start: bytes) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(start)) == start
+
+
+def is_signed(path: Path) -> bool:
+    """Whether a file that is not empty holds the signature."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        return contents.find(SIGNATURE.encode()) >= 0

@@ -212,8 +212,10 @@ def test_two_exports_link_into_one_program(tool, tmp_path):
     [
         (["a b"], "k.o", "cannot be the name of a C function"),
         (["float"], "k.o", "cannot be the name of a C function"),
-        (["fmodf"], "k.o", "would replace the C library's function"),
-        (["exp"], "k.o", "would replace the C library's function"),
+        *(
+            ([name], "k.o", "would replace the C library's function")
+            for name in ("fmodf", "exp", "free", "select", "y0", "environ", "atexit", "rsqrtf")
+        ),
         (["k", "k_phases"], "k.o", "would be called k_phases"),
         (["k"], "k.h", "must end in .o"),
     ],
@@ -229,3 +231,10 @@ def test_a_header_that_cannot_be_written_is_named(tmp_path):
     with pytest.raises(IsADirectoryError, match=r"k\.h"):
         export_c(trace(np.sum, Spec((4,))), tmp_path / "k.o")
     assert not (tmp_path / "k.o").exists()
+
+
+def test_a_handwritten_header_is_kept(tmp_path):
+    (tmp_path / "k.h").write_text("int mine(void);")
+    with pytest.raises(FileExistsError, match=r"k\.h"):
+        export_c(trace(np.sum, Spec((4,))), tmp_path / "k.o")
+    assert (tmp_path / "k.h").read_text() == "int mine(void);" and not (tmp_path / "k.o").exists()
