@@ -3,7 +3,7 @@
 import statistics
 import time
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,10 @@ import numpy as np
 from tabulate import tabulate
 
 from foldry import picture, pipeline
-from foldry.cli import inputs, sources
+from foldry.cli import inputs, outputs, results, sources
+from foldry.cli.outputs import Output
 from foldry.compiler.graph import Graph
+from foldry.export import header
 from foldry.export.c import export_c
 from foldry.runtime import arrays, cache, files, saving
 from foldry.runtime.module import Module
@@ -21,37 +23,34 @@ from foldry.targets.cpu import timing
 from foldry.targets.names import resolve
 from foldry.tuning import checking, tuner
 
+_C_SUFFIXES = {".h", ".hpp", ".c", ".cc", ".cpp", ".so", ".a", ".obj", ".dll"}
+# A saved module may have any name but one that promises another format.
+_OTHER_SUFFIXES = {".npy", ".npz", ".onnx", ".py", ".csv", ".txt", ".json", ".png", ".svg"}
+# matplotlib takes metadata for these formats only.
+_SIGNED_FIGURES = ("png", "svg", "pdf", "ps", "eps")
+
 
 def compile_(options: Namespace) -> None:
     """Save a module that runs without the compiler, or export an object file for C."""
+    _check(options, _compiled_outputs(options))
     graph = _traced(options, _given(options)).graph
     _write(options, graph, pipeline.lazy_module(graph, resolve(options.target or "cpu")))
 
 
 def run(options: Namespace) -> None:
     """Run a module on .npy files."""
+    paths = options.output or []
+    _check(options, results.outputs(paths))
     given = _given(options)
     module, _ = _module(options, given)
-    paths, count = options.output or [], len(module.program.outputs)
-    _protect_source(options, paths)
-    together = len(paths) == 1 and paths[0].suffix == ".npz"
-    if paths and not together and (len(paths) != count or len(set(paths)) != count):
-        raise ValueError(f"there are {count} results: give a different -o for each, or one .npz")
+    results.check_count(paths, len(module.program.outputs))
     flat = inputs.placed(inputs.values(module.passed_inputs, given), module.target)
-    results = checking.flat_results(_call(module, flat))
-    if together:
-        with files.replacing(paths[0]) as file:
-            np.savez(file, *results)
-    elif paths:
-        for path, result in zip(paths, results, strict=True):
-            with files.replacing(path) as file:
-                np.save(file, result)
-    else:
-        print(*results, sep="\n")
+    results.write(paths, checking.flat_results(_call(module, flat)))
 
 
 def tune(options: Namespace) -> None:
     """Search for faster schedules, and record them for later calls on this machine."""
+    _check(options, [*_compiled_outputs(options), *_figure_outputs(options.plot)])
     given = _given(options)
     graph = _traced(options, given).graph
     expected = graph.interface.passed(len(graph.captured))
@@ -67,6 +66,7 @@ def tune(options: Namespace) -> None:
 
 def explain(options: Namespace) -> None:
     """Show what fuses, what does not and why, and each kernel's schedule."""
+    _check(options, _figure_outputs(options.picture))
     module, _ = _module(options, _given(options))
     pipeline.plan_typical_call(module)
     print(module.explain())
@@ -82,7 +82,7 @@ def bench(options: Namespace) -> None:
     module, in_numpy = _module(options, given)
     flat = inputs.values(module.passed_inputs, given, dict(options.size))
     placed = inputs.placed(flat, module.target)
-    results = checking.flat_results(_call(module, placed))
+    returned = checking.flat_results(_call(module, placed))
     examples = [arrays.adopt(x) for x in (*placed, *module.captured)]
     timer = resolve(module.target).timer(module.program, module.plan(examples), examples)
     seconds = {f"foldry, {module.target}": _median(timer, options.seconds)}
@@ -91,7 +91,7 @@ def bench(options: Namespace) -> None:
         with np.errstate(all="ignore"):
             timer = timing.timer(lambda: in_numpy(*args, **kwargs))
             seconds["NumPy"] = _median(timer, options.seconds)
-    nbytes = sum(np.asarray(x).nbytes for x in (*flat, *module.captured, *results))
+    nbytes = sum(np.asarray(x).nbytes for x in (*flat, *module.captured, *returned))
     ours = next(iter(seconds.values()))
     rows = [(name, t * 1e6, nbytes / t / 1e9, t / ours) for name, t in seconds.items()]
     print(tabulate(rows, ("", "us", "GB/s", "relative time"), floatfmt=".2f"))
@@ -112,13 +112,27 @@ def cache_(options: Namespace) -> None:
 
 
 def _given(options: Namespace) -> list[Any]:
-    return list(map(inputs.read, options.inputs))
+    return [inputs.read(text, number) for number, text in enumerate(options.inputs)]
 
 
-def _protect_source(options: Namespace, outputs: Sequence[Path]) -> None:
-    for path in outputs:
-        if path.exists() and path.samefile(sources.path_of(options.source)):
-            raise ValueError(f"the output would overwrite the source, {path}")
+def _check(options: Namespace, written: Iterable[Output]) -> None:
+    outputs.check(written, [sources.path_of(options.source), *map(Path, options.inputs)])
+
+
+def _compiled_outputs(options: Namespace) -> list[Output]:
+    path = options.output
+    suffix = path.suffix if path else ""
+    if suffix == ".o":
+        return [Output(path, files.is_signed), Output(header.beside(path), header.is_generated)]
+    if options.name or suffix in _C_SUFFIXES:
+        raise ValueError("to export for C, give an output that ends in .o")
+    if suffix.lower() in _OTHER_SUFFIXES and not path.exists():  # else `_check` says what is there
+        raise ValueError(f"a saved module is not a {suffix} file: try {path.stem}.foldry")
+    return [Output(path, saving.is_saved_module)] if path else []
+
+
+def _figure_outputs(path: Path | None) -> list[Output]:
+    return [Output(path, files.is_signed)] if path else []
 
 
 def _traced(options: Namespace, given: list[Any]) -> sources.Traced:
@@ -140,18 +154,17 @@ def _call(module: Module, flat: list[Any]) -> Any:
 
 
 def _write(options: Namespace, graph: Graph, module: Module) -> None:
-    _protect_source(options, [options.output])
     if options.output.suffix == ".o":
         export_c({options.name: graph} if options.name else graph, options.output, module.target)
-    elif options.name or options.output.suffix in (".h", ".c", ".so", ".a"):
-        raise ValueError("to export for C, give an output that ends in .o")
     else:
         module.save(options.output)
 
 
 def _save_figure(figure: Any, path: Path) -> None:
+    kind = path.suffix[1:].lower() or "png"
+    signed = {"metadata": {"Creator": files.SIGNATURE}} if kind in _SIGNED_FIGURES else {}
     with files.replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:] or "png")
+        figure.savefig(file, format=kind, **signed)
 
 
 def _median(timer: Callable[[], float], seconds: float) -> float:

@@ -14,14 +14,23 @@ from foldry.runtime import arrays
 from foldry.runtime.program import Input, Interface
 from foldry.spec import Spec
 
+# Other tools write these for a size of which they know nothing, so no two need be equal.
+_UNNAMED = ("None", "none", "null", "?", "_", "*", "-1")
 
-def read(text: str) -> Any:
-    """A Spec, a number or an array."""
-    if spec := re.fullmatch(r"\s*(\w+)\s*\[(.*)\]\s*", text):
-        return _spec(spec[1], spec[2], text)
+
+def number_in(text: str) -> int | float | None:
     for number in (int, float):
         with contextlib.suppress(ValueError):
             return number(text)
+    return None
+
+
+def read(text: str, place: int) -> Any:
+    """A Spec, a number or an array, for the input at that place."""
+    if spec := re.fullmatch(r"\s*(\w+)\s*\[(.*)\]\s*", text):
+        return _spec(spec[1], spec[2], text, place)
+    if (number := number_in(text)) is not None:
+        return number
     try:
         array = np.lib.format.open_memmap(text, mode="r")
     except ValueError as error:
@@ -30,12 +39,14 @@ def read(text: str) -> Any:
     return np.asarray(array).view(BFLOAT16 if array.dtype == "V2" else array.dtype)
 
 
-def _spec(dtype: str, shape: str, text: str) -> Spec:
+def _spec(dtype: str, shape: str, text: str, place: int) -> Spec:
     if dtype not in dtypes.BY_NAME:
         raise ValueError(f"{text}: the type must be one of {', '.join(dtypes.BY_NAME)}")
     sizes = [size.strip() for size in shape.split(",")] if shape.strip() else []
-    for size in sizes:
-        if not (size.isdecimal() or size.isidentifier()):
+    for axis, size in enumerate(sizes):
+        if size in _UNNAMED:
+            sizes[axis] = f"input{place}.{axis}"
+        elif not (size.isdecimal() or size.isidentifier()):
             raise ValueError(f"{text}: a size is a whole number or a name, not {size!r}")
     return Spec((int(size) if size.isdecimal() else size for size in sizes), dtypes.BY_NAME[dtype])
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from foldry.cli import commands
+from foldry.cli import commands, inputs
 
 _EXAMPLES = """\
 examples:
@@ -33,10 +33,26 @@ class _Command(_Parser):
     """Takes inputs on either side of the options, which a plain subparser does not."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        options, rest = super().parse_known_args(args, namespace)
-        if "inputs" in options and not any(word.startswith("-") for word in rest):
-            options.inputs, rest = [*options.inputs, *rest], []
+        # argparse takes -1e-6 and -inf for options, but not a word that begins with a space.
+        words = [f" {word}" if _is_negative_number(word) else word for word in args]
+        options, rest = super().parse_known_args(words, namespace)
+        end = rest.index("--") if "--" in rest else len(rest)
+        if "inputs" in options and not any(word.startswith("-") for word in rest[:end]):
+            options.inputs, rest = [*options.inputs, *rest[:end], *rest[end + 1 :]], []
         return options, rest
+
+
+class _Once(argparse.Action):
+    """Refuses a second output, which argparse would silently put in place of the first."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            raise argparse.ArgumentError(self, "may be given only once")
+        setattr(namespace, self.dest, values)
+
+
+def _is_negative_number(word: str) -> bool:
+    return word.startswith("-") and inputs.number_in(word) is not None
 
 
 def parser() -> argparse.ArgumentParser:
@@ -70,13 +86,19 @@ def parser() -> argparse.ArgumentParser:
 
     tune = _with_source(command("tune", commands.tune), _TRACEABLE, makes_data=True)
     tune.add_argument("--seconds", type=float, default=10.0, help="the time budget (default: 10)")
-    tune.add_argument("--plot", type=Path, metavar="IMAGE", help="plot the trials, as .png or .svg")
+    tune.add_argument(
+        "--plot", type=Path, action=_Once, metavar="IMAGE", help="plot the trials, as .png or .svg"
+    )
     _add_output(tune, required=False)
 
     explain = _with_source(command("explain", commands.explain), _ANY_SOURCE)
     explain.add_argument("--code", action="store_true", help="print the generated code too")
     explain.add_argument(
-        "--picture", type=Path, metavar="IMAGE", help="draw the kernels, as .png or .svg"
+        "--picture",
+        type=Path,
+        action=_Once,
+        metavar="IMAGE",
+        help="draw the kernels, as .png or .svg",
     )
 
     bench = _with_source(command("bench", commands.bench), _ANY_SOURCE, makes_data=True)
@@ -130,6 +152,7 @@ def _add_output(command: argparse.ArgumentParser, required: bool) -> None:
         "-o",
         "--output",
         type=Path,
+        action=_Once,
         required=required,
         metavar="FILE",
         help="the module to save; or NAME.o, for an object file and the C header NAME.h",

@@ -73,10 +73,90 @@ def test_several_results(foldry):
 
 
 @pytest.mark.parametrize("stored", [X.astype(">f4"), X.T.copy().T, X.astype(ml_dtypes.bfloat16)])
-def test_any_npy_file_and_writing_over_it(foldry, stored):
+def test_any_npy_file(foldry, stored):
     np.save("x.npy", stored)
-    foldry("run k.py:extremes x.npy -o x.npy -o high.npy")
-    assert np.load("x.npy").tobytes() == stored[0].astype(stored.dtype.newbyteorder("=")).tobytes()
+    for _ in range(2):
+        foldry("run k.py:extremes x.npy -o low.npy -o high.npy")
+    low = np.load("low.npy", mmap_mode="r")
+    assert low.tobytes() == stored[0].astype(stored.dtype.newbyteorder("=")).tobytes()
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path().iterdir() if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run k.py:total x.npy -o y.npy",
+        "run k.py:total x.npy --constant axis=null -o y.npy",
+        "run k.py:extremes x.npy -o y.npz",
+        "compile k.py:total x.npy -o m.foldry",
+        "compile k.py:total x.npy -o k.o",
+        "explain k.py:total x.npy --picture p.png",
+        "explain k.py:total x.npy --picture p.svg",
+    ],
+)
+def test_only_foldrys_own_files_are_replaced(foldry, capsys, line):
+    if "--picture" in line:
+        pytest.importorskip("matplotlib")
+    given = contents()
+    Path(line.split()[-1]).touch()  # as mktemp leaves it
+    foldry(line)
+    foldry(line)
+    for path in contents().keys() - given.keys():
+        own = path.read_bytes()
+        with path.open("wb") as file:
+            (np.savez if path.suffix == ".npz" else np.save)(file, X.sum(1))
+        before = contents()
+        assert main(line.split()) == 1 and f"overwrite {path}," in capsys.readouterr().err
+        assert contents() == before
+        path.write_bytes(own)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("compile k.py:total x.npy -o x.npy", "the input x.npy"),
+        ("run k.py:total own.npy -o own.npy", "the input own.npy"),
+        ("run k.py:total own.npy -o soft.npy", "the input own.npy"),
+        ("run k.py:total own.npy -o hard.npy", "the input own.npy"),
+        ("explain k.py:total own.npy --picture own.npy", "the input own.npy"),
+        ("run k.py:extremes x.npy -o a.npy -o here/a.npy", "the output a.npy"),
+        ("run k.py:extremes x.npy -o own.npy -o soft.npy", "the output own.npy"),
+        ("tune k.py:total x.npy -o m --plot ./m", "the output m"),
+        ("run k.py:extremes x.npy -o a.npy -o nowhere/b.npy", "No such file"),
+        ("run k.py:extremes x.npy -o a.npy -o here", "Is a directory"),
+    ],
+)
+def test_a_command_that_would_lose_data_changes_nothing(foldry, capsys, line, message):
+    foldry("run k.py:total x.npy --constant axis=[] -o own.npy")
+    Path("soft.npy").symlink_to("own.npy")
+    Path("hard.npy").hardlink_to("own.npy")
+    Path("here").symlink_to(".")
+    before = contents()
+    assert main(line.split()) == 1 and message in capsys.readouterr().err
+    assert contents() == before
+
+
+@pytest.mark.parametrize("number", ["-1e-6", "-2.5E+3", "-1.", "-inf"])
+@pytest.mark.parametrize("form", ["x.npy {} -o y.npy", "-o y.npy x.npy {}", "x.npy -o y.npy -- {}"])
+def test_negative_numbers_are_inputs(foldry, number, form):
+    np.save("x.npy", X[1:, :1])
+    foldry(f"run k.py:total {form.format(number)}")
+    np.testing.assert_array_equal(np.load("y.npy"), X[1:, 0] * float(number))
+
+
+@pytest.mark.parametrize("size", ["None", "?", "_", "-1"])
+def test_unnamed_sizes_are_independent(foldry, size):
+    foldry(f"compile k.py:total float32[{size},{size}] -o m.foldry")
+    assert foldry("run m.foldry x.npy") == f"{X.sum(1)}\n"
+
+
+def test_redirected_text_holds_every_value(foldry):
+    np.save("x.npy", x := np.random.default_rng(0).random((1500, 1)))
+    printed = foldry("run k.py:total x.npy").strip("[]\n").split()
+    np.testing.assert_array_equal(np.array(printed, float), x[:, 0])
 
 
 def test_an_onnx_model(foldry):
@@ -143,6 +223,9 @@ def test_clearing_the_cache_spares_tuning_and_other_files(foldry, tmp_path, monk
         ("run k.py:total float32[3,4]", "needs a .npy file"),
         ("run k.py:extremes x.npy -o y.npy", "there are 2 results"),
         ("run k.py:total x.npy -o nowhere/y.npy", "nowhere/y.npy: No such file"),
+        ("run k.py:total x.npy -o y.csv", "cannot write y.csv"),
+        ("run k.py:extremes x.npy -o a.npz -o b.npz", "cannot write a.npz"),
+        ("compile k.py:total x.npy -o m.onnx", "not a .onnx file"),
         ("explain k.py:total float33[3]", "the type must be one of"),
         ("explain k.py:total float32[-3]", "a whole number or a name"),
         ("explain k.py:broken x.npy", "k.py, line 12: AxisError"),
@@ -164,7 +247,10 @@ def test_errors_take_one_line(line, message, capsys):
     assert message in err
 
 
-@pytest.mark.parametrize("line", ["", "fly", "compile k.py:total", "bench k.py:total --size 3"])
+@pytest.mark.parametrize(
+    "line",
+    ["", "fly", "compile k.py:total", "bench k.py:total --size 3", "compile m.onnx -o a -o b"],
+)
 def test_bad_usage_takes_one_line(line, capsys):
     with pytest.raises(SystemExit) as caught:
         main(line.split())
