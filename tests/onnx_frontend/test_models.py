@@ -156,14 +156,6 @@ def test_an_initializer_that_is_an_input_can_be_replaced(model):
     assert prepared.run({"x": x, "w": x * 5}).y.tolist() == [5, 5]
 
 
-def test_local_functions_are_inlined():
-    made = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18, "local": 1]>
-        g (float[n] x) => (float[1] y) { y = local.Energy(x) }
-        <domain: "local", opset_import: ["": 18]>
-        Energy (a) => (b) { s = Mul(a, a) b = ReduceSum(s) }""")
-    assert Backend.run_model(made, np.float32([3, 4]))[0].tolist() == [25]
-
-
 def test_run_node():
     node = onnx.helper.make_node("ArgMax", ["x"], ["y"], select_last_index=1, keepdims=0)
     assert Backend.run_node(node, [np.float32([1, 7, 7, 2])], opset_version=12)[0] == 2

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
-import onnx.inliner
 
 from foldry.compiler.graph import Graph
 from foldry.dtypes import DType
 from foldry.errors import unsupported
 from foldry.frontend.api.trace import trace
-from foldry.frontend.onnx import constants, idioms
-from foldry.frontend.onnx.nodes import OLDEST_OPSET, STANDARD_DOMAINS, Node
+from foldry.frontend.onnx import constants, functions, idioms
+from foldry.frontend.onnx.nodes import Node
 from foldry.frontend.onnx.values import Value, array_from, element_type, traced
 from foldry.frontend.tracing.tracer import Tracer
 from foldry.spec import Spec
@@ -59,11 +58,11 @@ class Model:
 
     def __init__(self, model_or_path: Any) -> None:
         proto = _read(model_or_path)
-        graph, opset = proto.graph, _opset(proto)
+        graph, nodes = proto.graph, functions.inlined(proto)
         if graph.sparse_initializer:
             raise unsupported("sparse initializers")
         self.name = str(graph.name or "model")
-        self.nodes = [Node(node, number, opset) for number, node in enumerate(graph.node)]
+        self.nodes = [Node(node, number, opset) for number, (node, opset) in enumerate(nodes)]
         self.initializers = {tensor.name: array_from(tensor) for tensor in graph.initializer}
         self.declared = {info.name: _declared(info) for info in graph.input}
         self.inputs = [name for name in self.declared if name not in self.initializers]
@@ -162,7 +161,6 @@ def _read(source: Any) -> Any:
             source = onnx.load_model_from_string(source)
         # The loader keeps external data inside the model's folder.
         model = source if isinstance(source, onnx.ModelProto) else onnx.load_model(source)
-        model = onnx.inliner.inline_local_functions(model) if model.functions else model
     except (OSError, MemoryError):
         raise
     except Exception as error:  # each of the formats has errors of its own
@@ -170,15 +168,6 @@ def _read(source: Any) -> Any:
     if not model.graph.output or not model.opset_import:
         raise ValueError(f"{what} is damaged, or is not ONNX: it lacks outputs or an opset")
     return model
-
-
-def _opset(model: Any) -> int:
-    newest = onnx.defs.onnx_opset_version()
-    versions = (each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS)
-    opset: int = max(versions, default=newest)
-    if not OLDEST_OPSET <= opset <= newest:
-        raise unsupported(f"ONNX opset {opset}", f"it reads {OLDEST_OPSET} to {newest}")
-    return opset
 
 
 def _declared(info: Any) -> Declared:
@@ -191,10 +180,10 @@ def _declared(info: Any) -> Declared:
 
 
 def _dimension(dim: Any, fresh_name: str) -> int | str:
-    """Exporters also write -1 and "?" for a size of which they know nothing."""
+    """Exporters also write -1, "?" and "None" for a size of which they know nothing."""
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return int(dim.dim_value)
-    return fresh_name if dim.dim_param in ("", "?") else str(dim.dim_param)
+    return fresh_name if dim.dim_param in ("", "?", "None", "-1") else str(dim.dim_param)
 
 
 def _decisive(nodes: Sequence[Node]) -> set[str]:

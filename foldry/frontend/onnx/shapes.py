@@ -10,9 +10,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import NDArray
 
 from foldry import sizes
+from foldry.compiler import graph
 from foldry.dtypes import FLOAT32, INT64, DType
 from foldry.frontend.numpy_ops import views
-from foldry.frontend.numpy_ops.indexing import along, getitem, positions, size_tracer
+from foldry.frontend.numpy_ops.indexing import along, getitem, positions, size_tracer, span
 from foldry.frontend.numpy_ops.rearranging import tiled
 from foldry.frontend.onnx.broadcasting import common_shape, fitted, with_dims
 from foldry.frontend.onnx.operators import define, defines
@@ -22,7 +23,10 @@ from foldry.frontend.tracing.tracer import Tracer
 from foldry.runtime.program import Failure
 from foldry.sizes import Shape, Size
 
-_OPEN = 2**31 - 1  # exporters write INT_MAX or more for "to the end"
+# No dimension is this long, and formulas that hold it are still far from overflowing.
+_FAR = 2**48
+# Exporters write the limits of int32, as well as those of int64, for "to the end".
+_INT32_LIMITS = (2**31 - 1, 2**31)
 
 define("Identity", lambda x: x)
 define("Size", lambda x: from_sizes(sizes.product(x.dims)))
@@ -146,18 +150,43 @@ def _slice(
     for axis, *bounds in zip(
         normalize_axis_tuple(sliced, x.ndim), starts, ends, strides, strict=True
     ):
-        x = along(x, axis, _python_slice(x.dims[axis], *bounds))
+        x = _sliced(x, axis, *bounds)
     return x
 
 
-def _python_slice(size: Size, start: Any, end: Any, step: Any) -> slice:
-    if isinstance(size, int):  # going backwards from before the start gives one element in ONNX
-        return slice(max(start, -size) if isinstance(start, int) else start, end, step)
-    # Left open, the slice keeps the formula of the size, and so still broadcasts against it.
+def _sliced(x: Tracer, axis: int, start: Size, end: Size, step: Any) -> Tracer:
+    first, length, step = span(_python_slice(x.dims[axis], start, end, step), x.dims[axis])
+    sources = [graph.Source(other) for other in range(x.ndim)]
+    sources[axis] = graph.Source(axis, first, step)
+    shape = views.resized(x.dims, axis, length)
+    return views.rearranged(x, lambda part: graph.view(part, shape, sources))
+
+
+def _python_slice(size: Size, start: Size, end: Size, step: int) -> slice:
+    """A formula in it counts from the start, and is -1 only for the end of a backward slice."""
+    start, end, step = (_within_reach(bound, size) for bound in (start, end, step))
     direction = 1 if step > 0 else -1
-    opens = isinstance(start, int) and start * direction <= -_OPEN
-    runs_out = isinstance(end, int) and end * direction >= _OPEN
+    # Left open, the slice keeps the formula of the size, and so still broadcasts against it.
+    opens, runs_out = start == -_FAR * direction, end == _FAR * direction
+    # Going backwards from before the start gives one element in ONNX, and none in Python.
+    if not isinstance(start, int) or (step < 0 and start < -1):
+        start = sizes.maximum(_from_start(start, size), 0)
+    if not isinstance(end, int):
+        end = sizes.maximum(_from_start(end, size), min(direction, 0))
+        runs_out = end == -1
     return slice(None if opens else start, None if runs_out else end, step)
+
+
+def _within_reach(bound: Any, size: Size) -> Any:
+    if not isinstance(bound, int):
+        return bound
+    is_open = abs(bound) > _FAR or (abs(bound) in _INT32_LIMITS and not isinstance(size, int))
+    return (_FAR if bound > 0 else -_FAR) if is_open else bound
+
+
+def _from_start(index: Size, size: Size) -> Size:
+    """Adds the size to a negative index. The sign of a formula may not show until the call."""
+    return index + size * sizes.minimum(sizes.maximum(-index, 0), 1)
 
 
 @defines("Split")
@@ -189,8 +218,11 @@ def _window(x: Tracer, axis: int, start: Size, length: Size) -> Tracer:
 
 @defines("Gather")
 def _gather(x: Tracer, indices: Tracer, *, axis: int) -> Tracer:
-    number = number_in(indices)  # a constant index makes a view
-    return along(x, axis, indices if number is None else number)
+    if (number := number_in(indices)) is not None:  # a constant index makes a view
+        return along(x, axis, number)
+    # A subscript asks for the value of a lone index, so the indices get one more axis.
+    axis = normalize_axis_index(axis, x.ndim)
+    return views.squeeze(along(x, axis, views.expand_dims(indices, 0)), axis)
 
 
 @defines("Trilu")
