@@ -160,10 +160,65 @@ def test_errors_in_the_data_come_when_it_is_computed(x):
         result.compute()
 
 
+MASKED = {
+    "kept": lambda x: (x.sum(1), x.argmax(1), x[:, 40:].max(1)),
+    "reduced": lambda x: (x.mean(), x.var(0), x.max(0), np.ones_like(x).sum(0)),
+    "positions": lambda x: (x.argmax(0), x.T.argmin()),
+    "centred": lambda x: (x - x.mean(0)).T / x.shape[0],
+}
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_unknown_chunk_sizes_stay_lazy(x, name):
+    mask = x[:, 0] > 288
+    mask[25:50] = False
+    lazy, reads = counted(x, (25, 35))
+    results = foldry.jit(MASKED[name])(lazy[da.from_array(mask, 25)])
+    assert not reads
+    (values,) = dask.compute(results)
+    for value, wanted in zip(values, MASKED[name](x[mask]), strict=True):
+        np.testing.assert_allclose(value, wanted, rtol=1e-10, atol=1e-12, strict=True)
+    assert set(reads.values()) == {1}
+
+
+def test_arrays_of_unknown_size_are_paired_only_if_their_chunks_agree(x):
+    lazy = da.from_array(x[:, 0], 25)
+    high, low = lazy[lazy > 288], lazy[lazy < 280]
+    check(foldry.jit(lambda a, b: (a / b).mean())(high, high * 2), np.float64(0.5))
+    with pytest.raises(ValueError, match="compute_chunk_sizes"):
+        foldry.jit(lambda a, b: a.sum() / b.size)(high, low).compute()
+
+
+@pytest.mark.parametrize("sizes_known", [False, True])
+def test_an_array_that_a_mask_has_emptied(x, sizes_known):
+    lazy = da.from_array(x, (25, -1))
+    for empty in (lazy[lazy < 0], lazy[lazy[:, 0] < 0]):
+        if sizes_known:
+            empty.compute_chunk_sizes()
+            assert foldry.jit(lambda x: x.reshape(0, 5))(empty).compute().shape == (0, 5)
+        assert foldry.sum(empty).compute() == 0 and np.isnan(foldry.mean(empty).compute())
+        with pytest.raises(ValueError, match="zero-size"):
+            foldry.max(empty).compute()
+
+
+@pytest.mark.parametrize(
+    ("actual", "declared"), [("f4", "f8"), ("i4", "f8"), ("f8", "i8"), ("f8", "c16")]
+)
+def test_chunks_of_another_type_than_declared(x, actual, declared):
+    lazy = da.from_array(x.round(), UNEVEN).map_blocks(lambda x: x.astype(actual), dtype=declared)
+    check(foldry.sum(lazy, 0), x.round().astype(declared).sum(0))
+
+
+def test_a_chunk_is_not_truncated_to_its_declared_type(x):
+    lazy = da.from_array(x, UNEVEN).map_blocks(np.sqrt, dtype="int64")
+    with pytest.raises(TypeError, match="int64 cannot hold"):
+        foldry.max(lazy).compute()
+
+
 def test_what_cannot_be_done_is_refused(x):
     lazy = da.from_array(x, 50)
     with pytest.raises(foldry.UnsupportedError, match="compute_chunk_sizes"):
-        foldry.sum(lazy[lazy > 0])
+        foldry.jit(lambda x: x[1:].sum())(lazy[lazy[:, 0] > 0])
     with pytest.raises(foldry.UnsupportedError, match="masked"):
         foldry.sum(da.ma.masked_greater(lazy, 288)).compute()
     with pytest.raises(ValueError, match="zero-size"):

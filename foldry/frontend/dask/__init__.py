@@ -9,9 +9,9 @@ import dask.array as da
 from foldry import trees
 from foldry.compiler import graph, ir
 from foldry.compiler.ir import Node
-from foldry.errors import unsupported
 from foldry.frontend.api.trace import trace
 from foldry.frontend.dask.planning import Planner
+from foldry.frontend.dask.unknown import Unsized
 from foldry.runtime import arrays
 from foldry.runtime.dispatch import fixed_leaves
 
@@ -39,6 +39,5 @@ def lazy_call(
 def _adopted(x: Any) -> Any:
     if not arrays.is_lazy(x):
         return arrays.adopt(x)
-    if any(map(math.isnan, x.shape)):
-        raise unsupported("Dask arrays of unknown size", "call compute_chunk_sizes() first")
-    return da.asanyarray(x)
+    array = da.asanyarray(x)
+    return Unsized(array) if any(map(math.isnan, array.shape)) else array

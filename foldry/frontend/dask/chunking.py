@@ -1,35 +1,53 @@
 """How chunk boundaries pass from a graph's inputs to its other nodes, and where they cannot."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from foldry.compiler.graph import Source
 from foldry.compiler.ir import Node
+from foldry.errors import UnsupportedError, unsupported
 from foldry.sizes import Shape
 
-# For each axis, the indices at which a chunk other than the first begins.
+# For each axis, the indices at which a chunk other than the first begins. Where those are not
+# known, the numbers of all the chunks stand in for them.
 Cuts: TypeAlias = tuple[frozenset[int], ...]
 # For each axis of an operand, the axis of its user that it runs along, if any.
 Links: TypeAlias = tuple[int | None, ...]
 
 
-def cuts_of(chunks: Sequence[Sequence[int]]) -> Cuts:
-    return tuple(frozenset(itertools.accumulate(sizes)) - {0, sum(sizes)} for sizes in chunks)
+def cuts_of(chunks: Sequence[Sequence[Any]]) -> Cuts:
+    return tuple(
+        frozenset(range(len(sizes)))
+        if math.isnan(sum(sizes))
+        else frozenset(itertools.accumulate(sizes)) - {0, sum(sizes)}
+        for sizes in chunks
+    )
 
 
-def chunks_of(cuts: Cuts, shape: Shape) -> tuple[tuple[int, ...], ...]:
+def chunks_of(cuts: Cuts, shape: Shape) -> tuple[tuple[float, ...], ...]:
     return tuple(
         tuple(end - start for start, end in itertools.pairwise([0, *sorted(starts), size]))
-        for starts, size in zip(cuts, known(shape), strict=True)
+        if isinstance(size, int)
+        else (math.nan,) * len(starts)
+        for starts, size in zip(cuts, shape, strict=True)
     )
 
 
 def known(shape: Shape) -> tuple[int, ...]:
-    """The shape of a whole Dask array, which has no named sizes."""
+    """The shape of a whole Dask array, for a step that needs all of its sizes."""
     numbers = tuple(size for size in shape if isinstance(size, int))
-    assert len(numbers) == len(shape)
+    if len(numbers) != len(shape):
+        raise needs_sizes()
     return numbers
+
+
+def needs_sizes() -> UnsupportedError:
+    return unsupported(
+        "slicing, reshaping or indexing across Dask chunks of unknown size",
+        "call compute_chunk_sizes() first",
+    )
 
 
 def common(cuts: Iterable[Cuts]) -> Cuts:

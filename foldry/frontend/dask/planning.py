@@ -23,17 +23,20 @@ from foldry.frontend.dask import chunking, tasks
 from foldry.frontend.dask.chunking import Cuts
 from foldry.frontend.dask.one_read import Frame, frame_of, in_one_read
 from foldry.frontend.dask.sweep import Sweep, field
+from foldry.frontend.dask.unknown import UnknownAxes, Unsized, with_late_checks
 from foldry.sizes import Shape
 from foldry.spec import Spec
 
 
 class Planner:
     def __init__(self, inputs: Sequence[Any], target: str) -> None:
-        self._inputs, self._target = list(inputs), target
+        self._inputs = [x.array if isinstance(x, Unsized) else x for x in inputs]
+        self._unknown, self._target = UnknownAxes(inputs), target
         self._cuts: dict[Node, Cuts] = {}
 
     def outputs(self, specs: Sequence[Spec], roots: Sequence[Node]) -> list[Any]:
         """A Dask array for each spec. `roots` has one node for each, or two if it is complex."""
+        roots = with_late_checks(roots)
         while ready := self._survey(roots):
             for frame in dict.fromkeys(frame_of(node) for node in ready if node.op == "reduce"):
                 roots = in_one_read(roots, frame)
@@ -57,7 +60,7 @@ class Planner:
             elif (cuts := chunking.inherited(node, [self._cuts[x] for x in node.args])) is None:
                 ready.append(node)
             else:
-                self._cuts[node] = cuts
+                self._cuts[node] = chunking.common([cuts, self._unknown.cuts(node.shape)])
         return ready
 
     def _crossed(self, nodes: Sequence[Node]) -> dict[Node, Node]:
@@ -68,9 +71,12 @@ class Planner:
             if node.op == "reduce":
                 siblings[frame_of(node)].append(node)
                 continue
+            if 0 in node.shape:
+                replacements[node] = graph.broadcast_to(ir.const(0, node.dtype), node.shape)
+                continue
             source = self._array_of(node.args[0])
             if node.op == "reshape":
-                replacements[node] = self._input(_reshaped(source, node.shape))
+                replacements[node] = self._input(_reshaped(source, node), node.shape)
             elif node.op == "view":
                 replacements[node] = self._sliced(node, source)
             else:
@@ -83,7 +89,7 @@ class Planner:
         shape, axes = frame_of(folds[0])
         fields = [x for fold in folds for x in fold.args]
         cuts = chunking.common(self._cuts[x] for x in fields)
-        sweep = Sweep(shape, cuts, self._array_of)
+        sweep = Sweep(shape, cuts, self._array_of, self._unknown)
         local = iter(sweep.chunk_of(fields))
         states: list[Node] = []
         for fold in folds:
@@ -104,25 +110,26 @@ class Planner:
         )
         parts = [part for fold in folds for part in graph.parts(fold)]
         return {
-            part: ir.cast(self._input(field(merged, number, state.dtype)), part.dtype)
+            part: ir.cast(self._input(field(merged, number, state.dtype), part.shape), part.dtype)
             for number, (part, state) in enumerate(zip(parts, states, strict=True))
         }
 
     def _sliced(self, view: Node, source: Any) -> Node:
         """Dask slices, reading only the chunks it must; transposes and broadcasts stay fused."""
-        shape = chunking.known(view.shape)
-        if 0 in shape:
-            return graph.broadcast_to(ir.const(0, view.dtype), shape)
-        slices = []
-        for axis, start, step in view.attr:
-            stop = start + (1 if axis is None else shape[axis]) * step
-            slices.append(slice(start, stop if stop >= 0 else None, step))
-        sliced = self._input(source[tuple(slices)])
-        return graph.view(sliced, shape, [Source(axis) for axis, _, _ in view.attr])
+        shape = tuple(1 if axis is None else view.shape[axis] for axis, _, _ in view.attr)
+        slices = [slice(None)] * len(shape)
+        for axis, link in enumerate(chunking.links(view)[0]):
+            if link is None:
+                _, start, step = view.attr[axis]
+                start, length, _ = chunking.known((start, shape[axis], view.args[0].shape[axis]))
+                stop = start + length * step
+                slices[axis] = slice(start, stop if stop >= 0 else None, step)
+        sliced = self._input(source[tuple(slices)], shape)
+        return graph.view(sliced, view.shape, [Source(axis) for axis, _, _ in view.attr])
 
     def _joined(self, gather: Node, source: Any) -> Node:
         """The source of a gather, with one chunk along each axis that the indices range over."""
-        links = chunking.links(gather)[0]
+        shape, links = chunking.known(gather.args[0].shape), chunking.links(gather)[0]
         joined = source.rechunk({axis: -1 for axis, link in enumerate(links) if link is None})
         limit = dask.utils.parse_bytes(dask.config.get("array.chunk-size"))
         if (nbytes := math.prod(joined.chunksize) * joined.itemsize) > limit:
@@ -132,7 +139,7 @@ class Planner:
                 "Do that step with Dask outside the function, or use numpy.take_along_axis "
                 "along an axis that has one chunk",
             )
-        return self._input(joined)
+        return self._input(joined, shape)
 
     def _stored(self, outputs: Sequence[Output]) -> list[Any]:
         groups: defaultdict[Any, list[int]] = defaultdict(list)
@@ -140,7 +147,7 @@ class Planner:
             groups[spec.shape, chunking.common(self._cuts[part] for part in parts)].append(number)
         arrays = {}
         for (shape, cuts), numbers in groups.items():
-            sweep = Sweep(shape, cuts, self._array_of)
+            sweep = Sweep(shape, cuts, self._array_of, self._unknown)
             local = []
             for spec, parts in (outputs[number] for number in numbers):
                 chunks = tuple(sweep.chunk_of(parts))
@@ -157,12 +164,13 @@ class Planner:
         array = self._inputs[number]
         return (array.real, array.imag)[part] if array.dtype.kind == "c" else array
 
-    def _input(self, array: Any) -> Node:
+    def _input(self, array: Any, shape: Shape) -> Node:
         self._inputs.append(array)
-        return graph.array_input(len(self._inputs) - 1, Spec(array.shape, array.dtype))[0]
+        return graph.array_input(len(self._inputs) - 1, Spec(shape, array.dtype))[0]
 
 
-def _reshaped(array: Any, shape: Shape) -> Any:
+def _reshaped(array: Any, reshape: Node) -> Any:
+    _, shape = map(chunking.known, (reshape.args[0].shape, reshape.shape))
     try:
         return array.reshape(shape)
     except NotImplementedError:  # Dask either merges axes or splits them, in one step

@@ -1,7 +1,6 @@
 """One pass over chunks: cuts a graph of whole arrays down to the graph of a single chunk."""
 
 import itertools
-import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -17,7 +16,8 @@ from foldry.compiler.ir import Node
 from foldry.dtypes import INT64, DType
 from foldry.frontend.dask import chunking, tasks
 from foldry.frontend.dask.chunking import Cuts
-from foldry.sizes import Shape
+from foldry.frontend.dask.unknown import UnknownAxes
+from foldry.sizes import Shape, Size
 from foldry.spec import Spec
 
 # For each axis of a node, the axis of the sweep whose chunks it follows; None if it stays whole.
@@ -30,10 +30,12 @@ class Sweep:
     `array_of` gives the array for an input node, or for a node that has to be made beforehand.
     """
 
-    def __init__(self, shape: Shape, cuts: Cuts, array_of: Callable[[Node], Any]) -> None:
+    def __init__(
+        self, shape: Shape, cuts: Cuts, array_of: Callable[[Node], Any], unknown: UnknownAxes
+    ) -> None:
         self.chunks = chunking.chunks_of(cuts, shape)
         self.along: _Along = tuple(axis if starts else None for axis, starts in enumerate(cuts))
-        self._array_of = array_of
+        self._shape, self._array_of, self._unknown = shape, array_of, unknown
         self._inputs: dict[tuple[str, _Along], tuple[Any, Spec]] = {}
 
     def chunk_of(self, roots: Sequence[Node]) -> list[Node]:
@@ -54,6 +56,9 @@ class Sweep:
 
     def run(self, outputs: Sequence[Output], target: str) -> Any:
         """A Dask array whose every block is a tuple: one chunk of each output."""
+        for axis, size in enumerate(self._shape):
+            if not isinstance(size, int) and not any(axis in along for _, along in self._inputs):
+                self._read(self._unknown.ruler(size), (axis,))  # to give the kernel its length
         kernel = tasks.ChunkKernel.of([spec for _, spec in self._inputs.values()], outputs, target)
         rank = len(self.along)
         unused = itertools.count(rank)
@@ -75,6 +80,10 @@ class Sweep:
         shape = _chunk_shape(node.shape, along)
         if _is_read(node, along):
             return self._read(self._array_of(node), along)
+        if node.op == "view" and any(sizes.names(source.start) for source in node.attr):
+            raise chunking.needs_sizes()
+        if node.op == "size":
+            return self._size(node.attr)
         if node.op == "position":
             return self._position(node, along)
         if node.op == "gather":  # an index that follows the source's chunks counts within them
@@ -88,30 +97,43 @@ class Sweep:
 
     def _read(self, array: Any, along: _Along) -> Node:
         chunks = tuple(-1 if axis is None else self.chunks[axis] for axis in along)
-        is_lazy = isinstance(array, da.Array)
-        array = array.rechunk(chunks) if is_lazy else da.from_array(array, chunks)
+        if not isinstance(array, da.Array):
+            array = da.from_array(array, chunks)
+        elif array.ndim and not any(array.shape):  # Dask does not rechunk such an array
+            array = da.empty(array.shape, dtype=array.dtype, chunks=chunks)
+        else:
+            array = array.rechunk(chunks)
         spec = Spec(_chunk_shape(array.shape, along), array.dtype)
         self._inputs.setdefault((array.name, along), (array, spec))
         return graph.array_input(list(self._inputs).index((array.name, along)), spec)[0]
 
     def _position(self, node: Node, along: _Along) -> Node:
         """Positions count from the start of the whole array, not of the chunk."""
-        shape, whole = _chunk_shape(node.shape, along), chunking.known(node.shape)
+        shape = _chunk_shape(node.shape, along)
         if all(along[axis] is None for axis in node.attr):
             return graph.position(shape, node.attr)
         terms = []
         for place, axis in enumerate(node.attr, 1):
             index = graph.position(shape, [axis])
             if (followed := along[axis]) is not None:
-                index += self._origin(followed)
-            terms.append(graph.size_value(math.prod(whole[n] for n in node.attr[place:])) * index)
+                index += graph.view(self._origins(followed), shape, [Source(axis)])
+            inner = sizes.product(node.shape[n] for n in node.attr[place:])
+            terms.append(self._size(inner) * index)
         return sum(terms[1:], terms[0])
 
-    def _origin(self, axis: int) -> Node:
+    def _origins(self, axis: int) -> Node:
+        """For each index along the axis, the index at which its chunk begins."""
+        if not isinstance(size := self._shape[axis], int):
+            return self._read(self._unknown.origins(size), (axis,))
         origins = da.map_blocks(
             tasks.origin_chunk, chunks=(self.chunks[axis],), meta=np.empty(0, INT64)
         )
-        return graph.view(self._read(origins, (axis,)), (), [Source(None)])
+        return self._read(origins, (axis,))
+
+    def _size(self, size: Size) -> Node:
+        if isinstance(size, int):
+            return graph.size_value(size)
+        return self._read(self._unknown.value(size), ())
 
 
 def field(tuples: Any, number: int, dtype: DType) -> Any:

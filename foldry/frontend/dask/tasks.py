@@ -15,6 +15,7 @@ from foldry.compiler.accumulation import total_types
 from foldry.compiler.graph import Graph, Output
 from foldry.compiler.ir import Node
 from foldry.compiler.reducers import pairwise
+from foldry.dtypes import DType
 from foldry.frontend.dask.one_read import elementwise_over
 from foldry.runtime.module import Module
 from foldry.runtime.program import Input, Interface
@@ -48,7 +49,26 @@ class ChunkKernel:
         return cls(file.getvalue(), target)
 
     def __call__(self, *chunks: Any) -> Any:
-        return _module(self)(*map(np.asanyarray, _unnested(list(chunks))))
+        module = _module(self)
+        pairs = zip(_unnested(list(chunks)), module.passed_inputs, strict=True)
+        return module(*(_as_declared(chunk, each.spec.dtype) for chunk, each in pairs))
+
+
+def _as_declared(chunk: Any, dtype: DType) -> Any:
+    """Dask does not hold a chunk to its array's type, for which the kernel was traced."""
+    array = np.asanyarray(chunk)
+    if array.dtype == dtype:
+        return array
+    if dtype.kind in "fc" and np.can_cast(array.dtype, dtype, "same_kind"):
+        return array.astype(dtype)
+    with np.errstate(invalid="ignore"):
+        converted = (array if dtype.kind == "c" else array.real).astype(dtype)
+    if not np.array_equal(converted, array, equal_nan=True):
+        raise TypeError(
+            f"a Dask array of type {dtype} has a chunk of {array.dtype} with values that {dtype} "
+            "cannot hold: declare the right dtype where the array is made"
+        )
+    return converted
 
 
 @functools.lru_cache(maxsize=256)
@@ -111,3 +131,18 @@ def origin_chunk(block_info: Any) -> Any:
     """As long as its chunk, and filled with the index at which that begins. Takes no memory."""
     ((start, end),) = block_info[None]["array-location"]
     return np.broadcast_to(np.int64(start), (end - start,))
+
+
+def ruler(*chunks: Any, axes: Sequence[int]) -> Any:
+    """Zeros, as many as each of the chunks is long on its axis. Takes no memory."""
+    lengths = {x.shape[axis] for x, axis in zip(_unnested(list(chunks)), axes, strict=True)}
+    if len(lengths) > 1:
+        raise ValueError(
+            "Dask arrays of unknown size were paired, and their chunks turn out to differ: "
+            "call compute_chunk_sizes() first"
+        )
+    return np.broadcast_to(np.int64(0), tuple(lengths))
+
+
+def length(chunk: Any) -> Any:
+    return np.array([len(chunk)], np.int64)
