@@ -74,12 +74,72 @@ def test_halves(take_all, dtype):
     check(lambda x, w: F.layer_norm(x, (50,), w), x, weight, taken=1)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_halves_are_rounded_where_eager_mode_rounds_them(take_all, dtype):
+    def fn(x, single, counts, wide):
+        steps = [
+            x + 0.3, 0.3 - x, x * 0.3, x / 0.3, x + single, x * single, single * x, single / x,
+            x * counts, x * 300 * 300 / 300, (x + 100) - 100, x.clamp(max=0.3) >= 0.3,
+            (x * 3).float(), x * 1.1 == x * 1.101, torch.where(x > 0, 0.3, x) * 7,
+            wide.to(dtype) + x * 0,
+        ]  # fmt: skip
+        return [step.amax(1) for step in steps]  # of pairs, so that half of the values show
+
+    x, counts = torch.randn(500, 2).to(dtype), torch.tensor([2055, 259])
+    above_a_tie = torch.tensor(1 + torch.finfo(dtype).eps / 2 + 2**-40, dtype=torch.float64)
+    check(fn, x, torch.tensor(0.3), counts, above_a_tie.repeat(2), taken=16, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_gradient_of_halves_at_a_kink(take_all, dtype):
+    x = torch.full((40, 50), -0.3, dtype=dtype, requires_grad=True)
+    compiled(lambda x: (x + 0.3).clamp_min(0).sum())(x).backward()
+    assert (x.grad == 1).all() and reductions["taken"] == 1
+
+
 def test_results_have_the_strides_that_later_views_count_on(take_all):
     def fn(x):
         centred = x - x.mean((2, 3), keepdim=True)
         return centred.permute(0, 2, 3, 1).view(-1, 8), x.softmax(1).view(2, -1)
 
     check(fn, torch.randn(2, 8, 40, 40).to(memory_format=torch.channels_last), taken=2)
+
+
+@pytest.mark.parametrize(("channels", "height", "dynamic"), [(1, 10, False), (3, 1, True)])
+def test_results_keep_the_strides_of_unit_axes(take_all, channels, height, dynamic):
+    def fn(x, weight):
+        normal = (x - x.mean((2, 3), keepdim=True)) / x.std((2, 3), keepdim=True)
+        return normal, F.conv2d(normal, weight).permute(0, 2, 3, 1).reshape(-1, 4)
+
+    run, weight = compiled(fn, dynamic=dynamic), torch.randn(4, channels, 1, 1)
+    for width in [12, 14][: 1 + dynamic]:
+        x = torch.randn(2, channels, height, width).to(memory_format=torch.channels_last)
+        torch.testing.assert_close(run(x, weight), fn(x, weight), check_stride=True)
+    assert reductions == {"taken": 2, "left": 0}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_result_can_be_changed_in_place_in_training(take_all, dtype):
+    def fn(x):
+        return x - x.amax((2, 3), keepdim=True) + 1
+
+    x = torch.randn(2, 8, 10, 10, dtype=dtype).to(memory_format=torch.channels_last)
+    x.requires_grad_()
+    ours, theirs = (torch.autograd.grad(f(x).relu_().sum(), x) for f in (compiled(fn), fn))
+    torch.testing.assert_close(ours, theirs)
+    assert reductions["left"] == 0
+
+
+@pytest.mark.parametrize("setting", [{"mode": "max-autotune"}, {"options": {"cpp_wrapper": True}}])
+def test_inductors_settings_are_taken(take_all, setting):
+    x = torch.randn(40, 50)
+    torch.testing.assert_close(compiled(lambda x: (x * x).sum(1), **setting)(x), (x * x).sum(1))
+    assert reductions["taken"] == 1
+
+
+def test_a_misspelt_mode_is_refused():
+    with pytest.raises(RuntimeError, match="mode=fastest"):
+        compiled(lambda x: x.sum(), mode="fastest")(torch.ones(3))
 
 
 def test_views_and_mutation_keep_their_meaning(take_all):

@@ -2,12 +2,13 @@
 
 import collections
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
+from torch._inductor import list_mode_options
 
 from foldry.frontend.torch import calling, operators, regions, resizing
 from foldry.frontend.torch.fusing import fused
@@ -18,11 +19,21 @@ reductions: collections.Counter[str] = collections.Counter()
 _log = logging.getLogger(__name__)
 
 
-def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Any:
     """AOTAutograd gives forward and backward graphs of ATen operators, free of mutation.
 
     Nothing is decomposed, so whatever is not taken still runs as the kernel that eager mode uses.
+    `mode` and `options` are Inductor's settings: they are taken so that a program can change its
+    backend and nothing else.
     """
+    if ignored := {**list_mode_options(mode or "default"), **(options or {})}:
+        _log.info("ignored Inductor's options %s", ", ".join(ignored))
     resizing.keep_whole(module)
     return aot_autograd(fw_compiler=_compile)(module, example_inputs)
 

@@ -9,10 +9,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
 
+from foldry.frontend.torch.layouts import Layout
 from foldry.runtime import arrays, native, pool
 from foldry.runtime.dispatch import Memo
 from foldry.runtime.module import Module
@@ -41,14 +41,12 @@ def use_bindings(graph: fx.Graph) -> None:
 
 
 def region_function(
-    module: Module, numbers: Sequence[type | None], orders: Sequence[Any]
+    module: Module, numbers: Sequence[type | None], expected: Sequence[Layout]
 ) -> Callable[..., Any]:
-    """`numbers` has the type of each input that is no tensor; `orders` each result's axes."""
-    restoring = [
-        None if list(order) == sorted(order) else np.argsort(order).tolist() for order in orders
-    ]
+    """`numbers` has the type of each input that is no tensor, and `expected` is for the results."""
     state, parallel = native.pool_state(), _openmp_parallel()
     launches = Memo[Callable[..., Any]]()
+    geometries = [functools.lru_cache(layout.geometry) for layout in expected]
 
     def foldry_region(*inputs: Any) -> list[Any]:
         # A launch takes an address for an array, which saves making a NumPy view of each tensor.
@@ -68,10 +66,11 @@ def region_function(
             results = launch(*words)
         finally:
             state[pool.OPENMP] = 0
+        # The strides are set in place, since autograd forbids later writes to a view.
         tensors = (arrays.as_tensor(x).contiguous() for x in results)
         return [
-            x if axes is None else x.permute(axes)
-            for x, axes in zip(tensors, restoring, strict=True)
+            x.as_strided_(*geometry(x.shape))
+            for x, geometry in zip(tensors, geometries, strict=True)
         ]
 
     return foldry_region

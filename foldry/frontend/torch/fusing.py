@@ -10,7 +10,7 @@ from foldry.errors import UnsupportedError
 from foldry.frontend.api.jit import shared_module
 from foldry.frontend.api.trace import trace
 from foldry.frontend.numpy_ops.views import permuted
-from foldry.frontend.torch import calling, operators, values
+from foldry.frontend.torch import calling, layouts, operators, values
 from foldry.frontend.torch.regions import Region
 from foldry.runtime.program import Program
 from foldry.targets.names import resolve
@@ -23,11 +23,12 @@ TENSOR_BYTES = 30_000  # to pass one tensor into or out of it
 
 def fused(region: Region) -> Callable[..., Any] | str:
     """The function, or the reason to leave the region to torch."""
-    orders = [_memory_order(values.example(node)) for node in region.outputs]
-    if None in orders or not orders:
+    found = (layouts.layout_of(values.example(node)) for node in region.outputs)
+    expected = [layout for layout in found if layout is not None]
+    if not expected or len(expected) != len(region.outputs):
         return "a result is unused, or has gaps in its memory"
     try:
-        graph = _traced(region, orders)
+        graph = _traced(region, [layout.order for layout in expected])
     except (UnsupportedError, ValueError, OverflowError) as error:
         return str(error)
     module = shared_module(graph, resolve("cpu"))  # a model's layers have equal regions
@@ -35,21 +36,7 @@ def fused(region: Region) -> Callable[..., Any] | str:
     if ours > theirs:
         return f"fused it would cost {ours:,} bytes of traffic, against {theirs:,}"
     numbers = [values.NUMBERS.get(type(values.example(node))) for node in region.inputs]
-    return calling.region_function(module, numbers, orders)
-
-
-def _memory_order(x: Any) -> tuple[int, ...] | None:
-    """The axes, outermost first. Later operators have been traced for just these strides."""
-    shape, strides = (list(map(values.typical, each)) for each in (x.shape, x.stride()))
-    long = [axis for axis in range(x.ndim) if shape[axis] > 1]
-    moved = iter(sorted(long, key=lambda axis: -strides[axis]))
-    order = tuple(next(moved) if axis in long else axis for axis in range(x.ndim))
-    step = 1
-    for axis in reversed(order):
-        if axis in long and strides[axis] != step:
-            return None
-        step *= shape[axis]
-    return order
+    return calling.region_function(module, numbers, expected)
 
 
 def _traced(region: Region, orders: Sequence[Any]) -> Graph:

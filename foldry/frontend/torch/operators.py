@@ -1,4 +1,7 @@
-"""ATen's operators over tracers. Each result takes the type that torch has worked out for it."""
+"""ATen's operators over tracers. Each result takes the type that torch has worked out for it.
+
+As in torch's CPU kernels, an operator on 16-bit floats works in float32 and rounds its result.
+"""
 
 import operator
 from collections.abc import Callable
@@ -8,13 +11,14 @@ import numpy as np
 import torch
 from torch import fx
 
-from foldry.dtypes import BOOL
+from foldry.dtypes import BOOL, FLOAT32, HALVES, DType
 from foldry.frontend import aten, dialects
 from foldry.frontend.numpy_ops import normalisers, norms
 from foldry.frontend.numpy_ops.views import broadcast_to, expand_dims, permuted, squeeze
 from foldry.frontend.torch import values
 from foldry.frontend.tracing.operands import cast, is_inexact, promote, working
 from foldry.frontend.tracing.tracer import Tracer
+from foldry.spec import Spec
 
 _ops = torch.ops.aten
 _Table = dict[Any, Callable[..., Any]]
@@ -29,8 +33,20 @@ def _overloads(table: dict[str, Callable[..., Any]]) -> _Table:
     }
 
 
-def _scaled(x: Tracer, alpha: Any) -> Tracer:
-    return x if type(alpha) is int and alpha == 1 else x * promote(alpha, x.dtype)
+def _converted(x: Any, dtype: DType) -> Tracer:
+    """torch reaches the 16-bit floats by way of float32, even from float64."""
+    if dtype not in HALVES or (isinstance(x, Tracer) and x.dtype == dtype):
+        return promote(x, dtype)
+    return cast(promote(x, FLOAT32), dtype)
+
+
+def _operand(x: Any, dtype: DType) -> Tracer:
+    """What a kernel for that type computes with."""
+    return _wide(_converted(x, dtype))
+
+
+def _scaled(x: Tracer, alpha: Tracer | None) -> Tracer:
+    return x if alpha is None else x * alpha
 
 
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
@@ -42,6 +58,11 @@ def _wide(x: Tracer) -> Tracer:
     return promote(x, working(x.dtype))
 
 
+def _power(to: Spec, x: Tracer, exponent: Any) -> Any:
+    rounded = float(to.dtype.type(exponent)) if to.dtype in HALVES else exponent
+    return _operand(x, to.dtype) ** rounded
+
+
 def _axes(x: Tracer, dim: Any) -> tuple[int, ...]:
     return dialects.reduced_axes(dialects.ATEN, "sum", x.ndim, dim)
 
@@ -49,7 +70,7 @@ def _axes(x: Tracer, dim: Any) -> tuple[int, ...]:
 def _vector_norm(
     x: Tracer, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Tracer:
-    x = x if dtype is None else promote(x, values.DTYPES[dtype])
+    x = x if dtype is None else _converted(x, values.DTYPES[dtype])
     return norms.vector_norm(x, axis=_axes(x, dim), keepdims=keepdim, ord=ord)
 
 
@@ -84,12 +105,12 @@ def _layer_norm_backward(
     return x_grad, (grad * normal).sum(rows), grad.sum(rows)
 
 
-# Their positional operands are first converted to the result's type. GELU is not here because
+# Their operands are first converted to the result's type. GELU is not here because
 # torch's own is twice as quick, which is more than fusing it would save.
 _ARITHMETIC = _overloads({
-    "add.Tensor add.Scalar": lambda a, b, alpha=1: a + _scaled(b, alpha),
-    "sub.Tensor sub.Scalar": lambda a, b, alpha=1: a - _scaled(b, alpha),
-    "rsub.Tensor rsub.Scalar": lambda a, b, alpha=1: b - _scaled(a, alpha),
+    "add.Tensor add.Scalar": lambda a, b, alpha=None: a + _scaled(b, alpha),
+    "sub.Tensor sub.Scalar": lambda a, b, alpha=None: a - _scaled(b, alpha),
+    "rsub.Tensor rsub.Scalar": lambda a, b, alpha=None: b - _scaled(a, alpha),
     "mul.Tensor mul.Scalar": np.multiply,
     "div.Tensor div.Scalar": np.divide,
     "neg": np.negative, "abs": np.absolute, "sqrt": np.sqrt, "tanh": np.tanh,
@@ -107,6 +128,12 @@ _ARITHMETIC = _overloads({
     "clone scalar_tensor": lambda x, **placement: x,
 })  # fmt: skip
 
+# These read the operand at that place in float32, and not in 16 bits, if it is a single number.
+_UNROUNDED = {
+    **dict.fromkeys((_ops.mul.Tensor, _ops.mul.Scalar, _ops.div.Tensor, _ops.div.Scalar), 1),
+    _ops.threshold_backward.default: 2,
+}
+
 _COMPARISONS = _overloads({
     f"{name}.Tensor {name}.Scalar": getattr(operator, name)
     for name in ("lt", "le", "gt", "ge", "eq", "ne")
@@ -114,10 +141,10 @@ _COMPARISONS = _overloads({
 
 # These are given the Spec of the result, and then their operands as they are.
 _OTHER_ELEMENTWISE = _overloads({
-    "where.self": lambda to, c, a, b: np.where(c, promote(a, to.dtype), promote(b, to.dtype)),
-    "masked_fill.Scalar": lambda to, x, mask, value: np.where(mask, cast(value, to.dtype), x),
-    "pow.Tensor_Scalar": lambda to, x, exponent: promote(x, to.dtype) ** exponent,
-    "_to_copy": lambda to, x, **placement: cast(x, to.dtype),
+    "where.self": lambda to, c, a, b: np.where(c, *(_converted(x, to.dtype) for x in (a, b))),
+    "masked_fill.Scalar": lambda to, x, mask, y: np.where(mask, _converted(y, to.dtype), x),
+    "pow.Tensor_Scalar": _power,
+    "_to_copy": lambda to, x, **placement: _converted(x, to.dtype),
 })  # fmt: skip
 _VIEWS = _overloads({
     "alias detach": lambda to, x: x,
@@ -205,17 +232,30 @@ def apply(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
         return args[0][args[1]]
     function, example = _ALL[node.target], values.example(node)
     if node.target in _ARITHMETIC:
-        args = [x if x is None else promote(x, values.DTYPES[example.dtype]) for x in args]
+        dtype = values.DTYPES[example.dtype]
+        args = [_arithmetic_operand(node, place, x, dtype) for place, x in enumerate(args)]
+        if "alpha" in kwargs:
+            kwargs = {"alpha": _operand(kwargs["alpha"], dtype)}
     elif node.target in _COMPARISONS:
-        dtype = torch.result_type(*fx.node.map_arg(node.args, values.example))
-        args = [cast(x, values.DTYPES[dtype]) for x in args]
+        dtype = values.DTYPES[torch.result_type(*fx.node.map_arg(node.args, values.example))]
+        args = [_operand(x, dtype) for x in args]
     elif node.target not in _REDUCTIONS:
         args = [values.spec_of(example), *args]
     result = function(*args, **kwargs)
+    if is_view(node):
+        return result
     if isinstance(result, tuple):
         return tuple(map(_like, result, example))
     return _like(result, example)
 
 
+def _arithmetic_operand(node: fx.Node, place: int, x: Any, dtype: DType) -> Tracer | None:
+    if x is None:
+        return None
+    is_single = not isinstance(x, Tracer) or all(size == 1 for size in x.dims)
+    is_unrounded = is_single and _UNROUNDED.get(node.target) == place
+    return _operand(x, working(dtype) if is_unrounded else dtype)
+
+
 def _like(x: Tracer, example: Any) -> Tracer | None:
-    return None if example is None else promote(x, values.DTYPES[example.dtype])
+    return None if example is None else cast(x, values.DTYPES[example.dtype])
