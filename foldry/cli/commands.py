@@ -11,7 +11,7 @@ import numpy as np
 from tabulate import tabulate
 
 from foldry import picture, pipeline
-from foldry.cli import inputs, outputs, results, sources
+from foldry.cli import figures, inputs, outputs, results, sources
 from foldry.cli.outputs import Output
 from foldry.compiler.graph import Graph
 from foldry.export import header
@@ -26,8 +26,6 @@ from foldry.tuning import checking, tuner
 _C_SUFFIXES = {".h", ".hpp", ".c", ".cc", ".cpp", ".so", ".a", ".obj", ".dll"}
 # A saved module may have any name but one that promises another format.
 _OTHER_SUFFIXES = {".npy", ".npz", ".onnx", ".py", ".csv", ".txt", ".json", ".png", ".svg"}
-# matplotlib takes metadata for these formats only.
-_SIGNED_FIGURES = ("png", "svg", "pdf", "ps", "eps")
 
 
 def compile_(options: Namespace) -> None:
@@ -50,7 +48,7 @@ def run(options: Namespace) -> None:
 
 def tune(options: Namespace) -> None:
     """Search for faster schedules, and record them for later calls on this machine."""
-    _check(options, [*_compiled_outputs(options), *_figure_outputs(options.plot)])
+    _check(options, [*_compiled_outputs(options), *figures.outputs(options.plot)])
     given = _given(options)
     graph = _traced(options, given).graph
     expected = graph.interface.passed(len(graph.captured))
@@ -61,19 +59,19 @@ def tune(options: Namespace) -> None:
     if options.output:
         _write(options, graph, module)
     if options.plot:
-        _save_figure(module.tuning.plot(), options.plot)
+        figures.write(module.tuning.plot(), options.plot)
 
 
 def explain(options: Namespace) -> None:
     """Show what fuses, what does not and why, and each kernel's schedule."""
-    _check(options, _figure_outputs(options.picture))
+    _check(options, figures.outputs(options.picture))
     module, _ = _module(options, _given(options))
     pipeline.plan_typical_call(module)
     print(module.explain())
     if options.code:
         print(*(kernel.source for kernel in module.kernels), sep="\n")
     if options.picture:
-        _save_figure(picture.draw(module), options.picture)
+        figures.write(picture.draw(module), options.picture)
 
 
 def bench(options: Namespace) -> None:
@@ -131,10 +129,6 @@ def _compiled_outputs(options: Namespace) -> list[Output]:
     return [Output(path, saving.is_saved_module)] if path else []
 
 
-def _figure_outputs(path: Path | None) -> list[Output]:
-    return [Output(path, files.is_signed)] if path else []
-
-
 def _traced(options: Namespace, given: list[Any]) -> sources.Traced:
     return sources.traced(options.source, given, dict(options.constant))
 
@@ -158,13 +152,6 @@ def _write(options: Namespace, graph: Graph, module: Module) -> None:
         export_c({options.name: graph} if options.name else graph, options.output, module.target)
     else:
         module.save(options.output)
-
-
-def _save_figure(figure: Any, path: Path) -> None:
-    kind = path.suffix[1:].lower() or "png"
-    signed = {"metadata": {"Creator": files.SIGNATURE}} if kind in _SIGNED_FIGURES else {}
-    with files.replacing(path) as file:
-        figure.savefig(file, format=kind, **signed)
 
 
 def _median(timer: Callable[[], float], seconds: float) -> float:

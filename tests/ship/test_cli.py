@@ -180,6 +180,13 @@ def test_export_for_c(foldry):
     assert machine == 183  # EM_AARCH64
 
 
+def test_a_picture_does_not_replace_a_program_that_holds_an_export(foldry, capsys):
+    foldry("compile k.py:total x.npy -o total.o")
+    Path("total.o").rename("engine")
+    assert main(["explain", "k.py:total", "x.npy", "--picture", "engine"]) == 1
+    assert "overwrite engine" in capsys.readouterr().err
+
+
 def test_explain(foldry):
     pytest.importorskip("matplotlib")
     out = foldry("explain k.py:extremes float32[n,64] --code --picture p.svg")
