@@ -156,6 +156,20 @@ def test_an_initializer_that_is_an_input_can_be_replaced(model):
     assert prepared.run({"x": x, "w": x * 5}).y.tolist() == [5, 5]
 
 
+def test_halves_are_rounded_before_a_step_looks_at_them(model):
+    made = model(
+        """(float16[n] x) => (whole, floor, same, infinite) {
+            p = Mul(x, scale) whole = Cast<to=2>(p) floor = Floor(p) same = Equal(p, floor)
+            s = Mul(p, p) t = Add(s, s) infinite = IsInf(t)
+        }""",
+        opset=20,
+        scale=np.float16(255),
+    )
+    whole = np.arange(256)
+    results = Backend.run_model(made, (whole / 255).astype("float16"))
+    np.testing.assert_array_equal(results, [whole, whole, whole >= 0, 2 * whole**2 >= 65520])
+
+
 def test_run_node():
     node = onnx.helper.make_node("ArgMax", ["x"], ["y"], select_last_index=1, keepdims=0)
     assert Backend.run_node(node, [np.float32([1, 7, 7, 2])], opset_version=12)[0] == 2

@@ -10,12 +10,17 @@ from foldry.dtypes import FLOAT32, HALVES, DType
 from foldry.errors import UnsupportedError, unsupported
 from foldry.frontend.onnx import elementwise, losses, reductions, shapes  # noqa: F401
 from foldry.frontend.onnx.operators import OPERATORS
-from foldry.frontend.onnx.values import Value, array_from, items_of, traced
-from foldry.frontend.tracing.operands import promote
+from foldry.frontend.onnx.values import Value, array_from, element_type, items_of, traced
+from foldry.frontend.tracing.operands import cast, is_inexact, promote
 from foldry.frontend.tracing.tracer import Tracer
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 STANDARD_DOMAINS = ("", "ai.onnx")
+# These jump at certain values, so they must see a 16-bit float as its type would hold it.
+_DISCONTINUOUS = {
+    "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsInf", "ArgMax", "ArgMin",
+    "Floor", "Ceil", "Round", "Sign", "Mod", "ThresholdedRelu",
+}  # fmt: skip
 
 
 class Node:
@@ -63,10 +68,10 @@ class Node:
             "result_type": types[0],
         }
         keywords = {name: x for name, x in context.items() if name in self.operator.keywords}
-        operands = []
+        operands, rounds = [], self._is_discontinuous(types[0])
         for place, x in enumerate(inputs):
             if place not in self.settings:
-                operands.append(None if x is None else _widened(traced(x)))
+                operands.append(None if x is None else _widened(traced(x), rounds))
             elif isinstance(x, Tracer):
                 raise unsupported(
                     f"a value of {self.formals[place].name} that is not known until the model runs",
@@ -80,6 +85,13 @@ class Node:
             promote(x, dtype) if isinstance(x, Tracer) and dtype is not None else x
             for x, dtype in zip(results, types, strict=False)
         ]
+
+    def _is_discontinuous(self, result_type: DType | None) -> bool:
+        if self.kind not in ("Cast", "CastLike"):
+            return self.kind in _DISCONTINUOUS
+        return not is_inexact(
+            element_type(self.attributes["to"]) if result_type is None else result_type
+        )
 
     def _bind_types(self, inputs: Sequence[Value | None]) -> dict[str, DType]:
         """What each of the schema's type variables stands for."""
@@ -128,5 +140,7 @@ def _python_value(attribute: Any) -> Any:
     return value.decode() if isinstance(value, bytes) else value
 
 
-def _widened(x: Tracer) -> Tracer:
-    return promote(x, FLOAT32) if x.dtype in HALVES else x
+def _widened(x: Tracer, rounds: bool) -> Tracer:
+    if x.dtype not in HALVES:
+        return x
+    return promote(cast(x, x.dtype) if rounds else x, FLOAT32)
