@@ -14,8 +14,9 @@ import ml_dtypes
 import numpy as np
 
 from foldry import dtypes, trees
-from foldry.compiler import ir, reference
+from foldry.compiler import fallbacks, ir, reference
 from foldry.compiler.reducers import PRODUCT, ArgExtreme, ComplexExtreme
+from foldry.compiler.scaled import FlushedProduct
 
 FLOAT32_SUM_ERROR = 2e-6  # of the sum of magnitudes
 FUNCTION_ULPS = 4
@@ -164,16 +165,24 @@ def _in_range(value, error, dtype):
     return Bounded(np.where(over, np.copysign(np.inf, value), value), error)
 
 
+def _unflushed(node):
+    """Extended precision has the range that a real product's fallback makes up for."""
+    if node.op == "reduce" and node.attr[0] == FlushedProduct() and len(node.args) == 1:
+        return ir.Node("reduce", node.args, node.dtype, node.shape, (PRODUCT, node.attr[1]))
+    return node
+
+
 def expect(graph, inputs):
     """A `Bounded` for each real part of each output. The graph must have no named sizes."""
-    nodes = ir.walk(graph.roots)
+    roots = ir.rewrite(fallbacks.always_quick(graph.roots), _unflushed)
+    nodes = ir.walk(roots)
     precise = np.longdouble if any(node.dtype == np.float64 for node in nodes) else np.float64
     oracle = _Oracle([np.asarray(x) for x in (*inputs, *graph.captured)], precise)
     known = {}
     with np.errstate(all="ignore"):
         for node in nodes:
             known[node] = oracle.bounded(node, [known[arg] for arg in node.args])
-    return [known[root] for root in graph.roots]
+    return [known[root] for root in roots]
 
 
 def assert_within_bounds(graph, inputs, results, label="result"):

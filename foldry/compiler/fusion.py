@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from foldry import sizes
-from foldry.compiler import indexing, ir
+from foldry.compiler import fallbacks, indexing, ir
 from foldry.compiler.graph import Graph
 from foldry.compiler.indexing import Counter, Indices
 from foldry.compiler.ir import Node
@@ -204,7 +204,7 @@ class _Builder:
                 for loop in node.attr[1]:
                     self.numbers[loop] = len(self.axes)
                     self.axes.append(Axis(loop.extent, role))
-        (value,) = ir.rewrite([lowered.value], self._numbered)
+        (value,) = ir.rewrite(ir.rewrite([lowered.value], self._numbered), fallbacks.deferred)
         indices = lowered.indices
         if job.cut.flat:
             indices = (indexing.ravel(indices, job.cut.node.shape),)

@@ -27,6 +27,7 @@ PRIMITIVES = frozenset({
     "lt", "le", "eq",  # false if either operand is NaN
     "select",
     "rare",  # select, with the hint that its first choice is seldom needed and may be skipped
+    "fallback",  # rare, where the first choice is a reduction's careful form: see fallbacks.py
     "cast",  # as astype; float16 and bfloat16 appear in no other operation
     "bitcast",
     "libm",  # the C library's function of that name, one element at a time
@@ -40,6 +41,7 @@ FUNCTIONS = frozenset({
 })  # fmt: skip
 
 ELEMENTWISE = PRIMITIVES | FUNCTIONS
+FOLDS = ("reduce", "refold")
 NEVER_POSITIVE = "never positive"  # as the attribute of an `exp`
 
 Operand: TypeAlias = "Node | float"
@@ -158,6 +160,10 @@ def select(condition: Node, chosen: Operand, otherwise: Operand) -> Node:
 def rare(condition: Node, seldom: Operand, usually: Operand) -> Node:
     a, b = _of_one_type((seldom, usually))
     return _elementwise("rare", (condition, a, b), a.dtype)
+
+
+def fallback(doubt: Node, careful: Node, quick: Node) -> Node:
+    return _elementwise("fallback", (doubt, careful, quick), quick.dtype)
 
 
 def cast(x: Node, dtype: DType) -> Node:

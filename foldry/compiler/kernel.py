@@ -16,6 +16,7 @@ from foldry.sizes import Size
 #   load      attr: a Place. args: indices read from data, if any.
 #   position  the same, but its value is the element's index and nothing is read.
 #   reduce    attr: (reducer, role). args: one element's state. Folds over the loops of that role.
+#   refold    the same, but no stage: only a `fallback` runs it, for the rows in doubt.
 #   part      attr: which field of that fold's result.
 
 

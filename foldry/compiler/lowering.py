@@ -122,7 +122,7 @@ class _Lowerer:
         return [loop for counter in fresh for loop in self._loops(counter)]
 
     def _choose_frame(self, reductions: list[Element]) -> None:
-        distinct = {node for node, _ in reductions}
+        distinct = {node for node, _ in reductions if not node.attr[0].careful}
         deepest = max((self.depths[node] for node in distinct), default=0)
         if sum(self.depths[node] == deepest for node in distinct) > MOST_SIBLINGS:
             return
@@ -199,6 +199,8 @@ class _Lowerer:
         args = []
         for arg in node.args:
             args.append((yield arg, indexing.through_broadcast(indices, arg.shape)))
+        if node.op == "fallback" and node is not self.root and (cut := _stored_part(args)):
+            return self._cut(Cut(node), indices, self.reasons[cut])
         return Node(node.op, tuple(args), node.dtype, (), node.attr)
 
     def _worth_storing(self, node: Node, indices: Indices) -> str | None:
@@ -255,6 +257,13 @@ def _read(node: Node, source: tuple[int, int] | Cut | None, indices: Indices) ->
     gathered = dict.fromkeys(c for index in indices for c, _ in index.steps if isinstance(c, Node))
     op = "position" if source is None else "load"
     return Node(op, tuple(gathered), node.dtype, (), Read(source, indices))
+
+
+def _stored_part(roots: Sequence[Node]) -> Cut | None:
+    """A reduction that these read from a temporary. A fallback must stay with its reductions."""
+    nodes = ir.walk(roots, lambda node: node.op == "part")
+    sources = (node.attr.source for node in nodes if node.op == "load")
+    return next((x for x in sources if isinstance(x, Cut) and x.node.op == "part"), None)
 
 
 def _reduced_sizes(reduction: Node) -> tuple[Size, ...]:

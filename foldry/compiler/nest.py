@@ -48,6 +48,7 @@ class Nest:
     stores: tuple[Store, ...]
     compact: bool  # every index fits in 32 bits
     window: Window | None = None
+    unsplit: tuple[Loop, ...] = ()  # in a pass that merges chunks, the loops over the whole rows
 
     @property
     def values(self) -> list[Node]:
@@ -86,7 +87,7 @@ class Nest:
                     loops = frozenset[int]().union(*(known[arg] for arg in node.args))
                     if node.op in PLACED:
                         loops |= self.moves(node.attr.operand)
-                    elif node.op == "reduce":
+                    elif node.op in ir.FOLDS:
                         folded = self.of(node.attr[1])
                         if self.window and self.window.loop in folded:
                             loops |= {self.window.chunks}

@@ -44,6 +44,11 @@ class Reducer(ABC):
         """Whether an element may be counted twice."""
         return False
 
+    @property
+    def careful(self) -> bool:
+        """Whether a `fallback` runs it only for the rows that are in doubt."""
+        return False
+
     @abstractmethod
     def identity(self, types: Sequence[DType]) -> tuple[float, ...]:
         """The state of no elements."""
@@ -118,6 +123,13 @@ def _add_product(total: Node, product: Node) -> Node:
 
 
 SUM, PRODUCT, MAX, MIN, AND, OR, XOR = map(Plain, ("add", "mul", "max", "min", "and", "or", "xor"))
+
+
+@dataclass(frozen=True)
+class CarefulExtreme(Plain):
+    """A maximum or minimum that a `fallback` runs only as far as it must."""
+
+    careful = True
 
 
 def _total(terms: Sequence[Node]) -> Node:

@@ -18,7 +18,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "max": np.maximum, "min": np.minimum, "lt": np.less, "le": np.less_equal, "eq": np.equal,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert,
     "shl": np.left_shift, "shr": np.right_shift, "select": np.where, "rare": np.where,
-    "rem": np.fmod,
+    "fallback": np.where, "rem": np.fmod,
     "quot": lambda a, b: (a - np.fmod(a, b)) // b,
     "fma": lambda a, b, c: a.astype(np.longdouble) * b + c,
     "erf": np.vectorize(math.erf, otypes=[float]),

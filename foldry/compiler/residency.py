@@ -21,7 +21,8 @@ _LINE_ELEMENTS = 16
 
 
 def _is_costly(node: Node) -> bool:
-    return node.op in ir.FUNCTIONS or (node.op == "part" and not is_stage_result(node))
+    is_nested = node.op == "part" and not is_stage_result(node)
+    return is_nested or node.op in ir.FUNCTIONS or node.op == "fallback"
 
 
 def worth_keeping(stores: tuple[Store, ...], varies: Callable[[Node], bool]) -> dict[Node, Node]:
@@ -33,7 +34,7 @@ def worth_keeping(stores: tuple[Store, ...], varies: Callable[[Node], bool]) -> 
         earlier = dict(first_fold)
 
         def stop(node: Node, earlier: dict[Node, Node] = earlier) -> bool:
-            return node in earlier or node.op == "part"
+            return node in earlier or node.op in ("part", "fallback")
 
         readers: Sequence[Node | None] = folds  # None stands for the last pass, which only stores
         for fold in readers or [None]:

@@ -8,7 +8,7 @@ import dataclasses
 from typing import NamedTuple
 
 from foldry import dtypes, sizes
-from foldry.compiler import graph, ir
+from foldry.compiler import fallbacks, graph, ir
 from foldry.compiler.accumulation import total_types
 from foldry.compiler.ir import Node
 from foldry.compiler.kernel import Place, Store, stages
@@ -48,7 +48,7 @@ class _Splitter:
             passes.append(self._merging([Store(settled, none_yet, per_element=False)]))
         known: dict[Node, Node] = {}
         all_stages = stages(self.nest.values)
-        for folds in all_stages:
+        for number, folds in enumerate(all_stages, 1):
             partial, merged = [], {}
             for fold in folds:
                 stores, merged_fold = self._through_workspace(fold, known)
@@ -59,6 +59,8 @@ class _Splitter:
             if folds is all_stages[-1]:
                 results = self._own_stores(known | merged, per_element=False)
             if folds is not all_stages[-1] or any(store.per_element for store in self.nest.stores):
+                redone = fallbacks.after_stage(self.nest.values, number)
+                merged.update(zip(redone, ir.substitute(redone, known | merged), strict=True))
                 for part, value in merged.items():
                     place = self._allocate(part.dtype, per_chunk=False)
                     results.append(Store(place, value, per_element=False))
@@ -106,7 +108,9 @@ class _Splitter:
     def _merging(self, stores: list[Store]) -> Nest:
         loops = [Loop(GONE, 1) if loop.role == Role.REDUCED else loop for loop in self.nest.loops]
         loops.append(Loop(Role.REDUCED, self.chunks))
-        return dataclasses.replace(self._walking(stores), loops=tuple(loops), window=None)
+        unsplit = (*self.nest.loops, Loop(GONE, 1))
+        walking = self._walking(stores)
+        return dataclasses.replace(walking, loops=tuple(loops), window=None, unsplit=unsplit)
 
 
 def chunking(extent: Size, wanted: Size, most: Size, multiple: int) -> Derived:

@@ -19,7 +19,7 @@ def unroll(nest: Nest, loop: int) -> Nest:
 
     # Copies come first and folds go second: a fold is what tells `shifted` to leave a stage alone.
     def copy_elements(node: Node) -> Node:
-        if node.op != "reduce" or node.attr[1] != role:
+        if node.op not in ir.FOLDS or node.attr[1] != role:
             return node
         states = [nest.shifted(node.args, loop, step) for step in range(extent)]
         return node.with_args(node.attr[0].tile(states))

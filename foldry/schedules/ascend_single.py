@@ -2,19 +2,19 @@
 
 Those are the norms, and the degrees of freedom of a masked variance. Each rule matches the whole
 expression, down to its rounding to float32, so float64 that a user asked for stays as it is.
+A tile program cannot branch on data, so every fallback takes its careful form as well.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from foldry.compiler import graph, ir
-from foldry.compiler.elementary.floats import format_of, from_bits, leading, to_bits
+from foldry.compiler import fallbacks, graph, ir
+from foldry.compiler.elementary.floats import binade, format_of, leading
 from foldry.compiler.ir import Node, cast, select
 from foldry.compiler.reducers import SUM, Reducer, State
 from foldry.dtypes import FLOAT32, FLOAT64, INT64, DType
 
-_EXPONENT = 0x7F800000
 _MODERATE_LOG = 80  # a float32 with a logarithm of this size is finite and normal
 
 
@@ -24,7 +24,7 @@ def single(traced: graph.Graph) -> graph.Graph:
             return node
         return _euclidean(wide) or _p_norm(wide) or _freedom(wide) or node
 
-    roots = iter(ir.rewrite(traced.roots, rule))
+    roots = iter(ir.rewrite(fallbacks.always_careful(traced.roots), rule))
     outputs = (out._replace(parts=tuple(next(roots) for _ in out.parts)) for out in traced.outputs)
     return replace(traced, outputs=tuple(outputs))
 
@@ -41,9 +41,7 @@ class ScaledSquares(Reducer):
 
     def lift(self, values: State, index: Node) -> State:
         (x,) = values
-        binade = from_bits(to_bits(x) & _EXPONENT)
-        unit = ir.minimum(ir.maximum(binade, format_of(x).smallest_normal), 2.0**127)
-        return unit, *_square(x / unit)
+        return binade(x), *_square(x / binade(x))
 
     def combine(self, a: State, b: State) -> State:
         unit = ir.maximum(a[0], b[0])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from foldry import sizes
-from foldry.compiler import residency, searching, streaming
+from foldry.compiler import fallbacks, residency, searching, streaming
 from foldry.compiler.accumulation import narrow_positions
 from foldry.compiler.kernel import Kernel, Place
 from foldry.compiler.nest import GONE, Nest, specialise
@@ -140,6 +140,7 @@ def passes(kernel: Kernel, assumed: Facts, schedule: CpuSchedule) -> Passes:
     nest = use_ranges(narrow_positions(specialise(kernel, assumed), beside_bytes=4))
     if schedule.rows == "merged":
         nest = nest.with_values(streaming.stream(nest.values))
+    nest = fallbacks.set_apart(nest)
 
     if assumed.split is None:
         if schedule.rows == "resident":  # first, or each flat copy would claim a row

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from foldry import sizes
-from foldry.compiler import streaming
+from foldry.compiler import fallbacks, streaming
 from foldry.compiler.accumulation import narrow_positions
 from foldry.compiler.kernel import Kernel
 from foldry.compiler.nest import Nest, specialise
@@ -169,8 +169,11 @@ def passes(
 ) -> tuple[list[tuple[Nest, CudaSchedule]], Size, Derived]:
     """The nests to run in turn, their workspace, and the launch arguments of their chunks."""
     nest = narrow_positions(specialise(kernel, assumed))
+    if assumed.split is not None:  # one thread would take seconds to redo so long a row
+        nest = nest.with_values(fallbacks.always_careful(nest.values))
     if schedule.rows == "merged":
         nest = nest.with_values(streaming.stream(nest.values))
+    nest = fallbacks.set_apart(nest)
 
     if assumed.split is None:
         return [(flattened(nest, assumed), schedule)], 0, ()

@@ -1,9 +1,9 @@
 """What the scheduling rules need to know about a kernel's expressions."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from foldry.compiler import ir, residency, searching, streaming
+from foldry.compiler import fallbacks, ir, residency, searching, streaming
 from foldry.compiler.accumulation import accumulation, total_types
 from foldry.compiler.ir import Node
 from foldry.compiler.kernel import Kernel, is_stage_result, stages
@@ -39,7 +39,10 @@ class Profile:
 
 
 def instructions(nodes: list[Node]) -> int:
-    """A rough count, for one evaluation of each."""
+    """A rough count, for one evaluation of each, less what only the rows in doubt evaluate."""
+    if any(node.op == "fallback" for node in nodes):
+        operands = {arg for node in nodes for arg in node.args}
+        nodes = ir.walk(fallbacks.always_quick([node for node in nodes if node not in operands]))
     return sum(
         _INSTRUCTIONS.get(node.op, 30 if node.op in ir.FUNCTIONS else 1)
         + (node.op == "reduce") * 2 * (len(node.args) - 1)
@@ -50,6 +53,8 @@ def instructions(nodes: list[Node]) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def profile(kernel: Kernel) -> Profile:
+    quick = zip(kernel.stores, fallbacks.always_quick(kernel.values), strict=True)
+    kernel = replace(kernel, stores=tuple(store._replace(value=value) for store, value in quick))
     passes = stages(kernel.values)
     folds = [fold for folds in passes for fold in folds]
     mapped = [store.value for store in kernel.stores if store.per_element or not folds]

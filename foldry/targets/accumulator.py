@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from foldry.compiler.accumulation import accumulation, total_types
 from foldry.compiler.ir import Node
 from foldry.compiler.reducers import Reducer, State
-from foldry.targets.emitter import Emitter, read, variables, write
-from foldry.targets.tir import Int, Value
+from foldry.targets.emitter import Emitter, variables
+from foldry.targets.tir import Int, Value, read, write
 
 
 class Accumulator:

@@ -1,6 +1,7 @@
 """What the CPU and CUDA emitters share: turning a nest's expressions into TIR, each value once."""
 
 import contextlib
+import dataclasses
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +15,8 @@ from foldry.compiler.reducers import Reducer, State
 from foldry.compiler.residency import SCRATCH
 from foldry.dtypes import BOOL, HALVES, INT64, DType
 from foldry.runtime import variant
-from foldry.targets.tir import Array, Code, Int, Value, integer, tirx, type_name
+from foldry.targets import refolding
+from foldry.targets.tir import Array, Code, Int, Value, integer, tirx, type_name, write
 
 CONVERTIBLE = (dtypes.INT32, INT64, dtypes.UINT64)  # from floats, by the hardware
 _COMPARISONS = {"lt": tirx.LT, "le": tirx.LE, "eq": tirx.EQ}
@@ -90,6 +92,19 @@ class Emitter(ABC):
         yield
         self.known, self.counters = outer
 
+    @contextlib.contextmanager
+    def serially(self, role: int) -> Iterator[list[int]]:
+        """Gives all of a row's loops of that role, to be walked one element at a time."""
+        nest = self.nest
+        if nest.unsplit:
+            self.nest = dataclasses.replace(nest, loops=nest.unsplit, unsplit=())
+        with self.scope():
+            yield self.nest.of(role)
+        self.nest = nest
+
+    def lanes_of(self, node: Node) -> int:
+        return 1
+
     def size(self, size: sizes.Size) -> Int:
         return self.code.size(size, self.indices)
 
@@ -119,7 +134,7 @@ class Emitter(ABC):
 
     def evaluate(self, roots: Sequence[Node]) -> list[Value]:
         pending = self._pending(roots)
-        if any(node.op == "reduce" for node in pending):
+        if any(node.op in ("reduce", "fallback") for node in pending):
             self.hoist(roots)
             pending = self._pending(roots)
         self.load([node for node in pending if node.op == "load" and not node.args])
@@ -134,7 +149,7 @@ class Emitter(ABC):
 
     def _pending(self, roots: Sequence[Node]) -> list[Node]:
         def stop(node: Node) -> bool:
-            return node in self.known or node.op in ("reduce", "rare")
+            return node in self.known or node.op in (*ir.FOLDS, "rare", "fallback")
 
         return [node for node in ir.walk(roots, stop) if node not in self.known]
 
@@ -144,8 +159,11 @@ class Emitter(ABC):
         def ready(node: Node) -> bool:
             return self.nest.free(node) <= self.counters.keys()
 
+        def stop(node: Node) -> bool:
+            return node in self.known or node.op == "refold"
+
         while True:
-            nodes = [n for n in ir.walk(roots, self.known.__contains__) if n not in self.known]
+            nodes = [node for node in ir.walk(roots, stop) if node not in self.known]
             waiting: set[Node] = set()
             siblings: dict[int, list[Node]] = {}
             for node in nodes:
@@ -159,7 +177,7 @@ class Emitter(ABC):
             for folds in siblings.values():
                 self.fold(folds)
         if not all(map(ready, roots)):
-            outermost = ir.walk(roots, lambda node: node in self.known or ready(node))
+            outermost = ir.walk(roots, lambda node: stop(node) or ready(node))
             self.evaluate([node for node in outermost if ready(node)])
 
     def finish(self, fold: Node, state: Sequence[Value]) -> None:
@@ -208,6 +226,11 @@ class Emitter(ABC):
                 return self.known[_field(node.args[0], node.attr)].cast(node.dtype)
             case "rare":
                 return self._rare(node)
+            case "fallback":
+                return refolding.fallback(self, node)
+            case "refold":
+                refolding.refold(self, [node])
+                return self.known[node]
         return self.operate(node, [self.known[arg] for arg in node.args])
 
     def operate(self, node: Node, args: Sequence[Value]) -> Value:
@@ -249,19 +272,12 @@ def variables(name: object, types: Sequence[DType]) -> State:
     return tuple(ir.variable((name, number), dtype) for number, dtype in enumerate(types))
 
 
-def read(cells: Sequence[Array], slot: Int = 0) -> list[Value]:
-    return [cell[slot] for cell in cells]
-
-
-def write(cells: Sequence[Array], slot: Int, state: Sequence[Value]) -> None:
-    for cell, field in zip(cells, state, strict=True):
-        cell[slot] = field
-
-
 def word_names(nest: Nest) -> tuple[str, ...]:
     """The launch arguments that a nest needs."""
     nodes = ir.walk(nest.values)
     needed = [loop.extent for loop in nest.loops] + ([nest.window.size] if nest.window else [])
+    if any(node.op == "refold" for node in nodes):
+        needed += [loop.extent for loop in nest.unsplit]
     for operand in nest.used_operands.values():
         needed += [operand.address, *operand.strides, *operand.gathered]
     names = {name for size in needed for name in sizes.names(size)} - {SCRATCH}

@@ -125,6 +125,15 @@ class Array:
         return self.code.let(tirx.reinterpret("int64", self.pointer_to(index)), INT64)
 
 
+def read(cells: Sequence[Array], slot: Int = 0) -> list[Value]:
+    return [cell[slot] for cell in cells]
+
+
+def write(cells: Sequence[Array], slot: Int, state: Sequence[Value]) -> None:
+    for cell, field in zip(cells, state, strict=True):
+        cell[slot] = field
+
+
 class Code:
     """The body of one function."""
 

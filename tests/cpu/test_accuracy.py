@@ -53,8 +53,10 @@ def test_variance_far_from_zero(shape, axis):
 
 
 @pytest.mark.parametrize(("shape", "axis"), [*LAYOUTS, ((500, 700), 1), ((500, 70), 0)], ids=str)
-def test_equal_values_spread_no_more_than_their_mean_is_off(shape, axis):
-    assert foldry.std(np.full(shape, 288.1, np.float32), axis).max() <= 2e-6 * 288.1
+def test_equal_values_have_that_mean_and_no_spread(shape, axis):
+    x = np.full(shape, 288.1, np.float32)
+    assert_array_equal(foldry.mean(x, axis), x.flat[0])
+    assert_array_equal(foldry.std(x, axis), 0)
 
 
 @pytest.mark.parametrize("op", sorted(ir.FUNCTIONS))

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from foldry.compiler.ir import Node, bitcast, const, fma, select
+from foldry.compiler.ir import Node, bitcast, const, fma, maximum, minimum, select
 from foldry.dtypes import FLOAT32, FLOAT64, DType, integer
 
 
@@ -58,6 +58,13 @@ def from_bits(bits: Node) -> Node:
 
 def bits_of(value: float, like: Node) -> int:
     return int(np.array(value, like.dtype).view(to_bits(like).dtype))
+
+
+def binade(x: Node) -> Node:
+    """The power of two just under abs(x), kept to where it and its reciprocal are both normal."""
+    smallest = format_of(x).smallest_normal
+    power = from_bits(to_bits(x) & bits_of(math.inf, x))
+    return minimum(maximum(power, smallest), 1 / smallest)
 
 
 def outside(x: Node, low: float, high: float) -> Node:

@@ -6,6 +6,7 @@ import numpy as np
 
 from foldry.compiler import ir
 from foldry.compiler.ir import Node, apply, equal, select
+from foldry.compiler.scaled import multiply
 from foldry.frontend.numpy_ops.arithmetic import isfinite, isinf, isnan, repeated_product
 from foldry.frontend.tracing.tracer import Parts
 
@@ -18,10 +19,6 @@ def _pick(condition: Node, a: Parts, b: Parts) -> Parts:
 
 def _real(value: float, like: Parts) -> Parts:
     return ir.const(value, like[0].dtype), ir.const(0, like[0].dtype)
-
-
-def multiply(a: Parts, b: Parts) -> Parts:
-    return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]
 
 
 def _divide(a: Parts, b: Parts) -> Parts:

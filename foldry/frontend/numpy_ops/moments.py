@@ -1,14 +1,17 @@
 """Means and variances."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from foldry import dtypes
 from foldry.compiler import ir
+from foldry.compiler.elementary.floats import format_of
 from foldry.compiler.ir import Node
-from foldry.compiler.reducers import SUM
-from foldry.dtypes import BOOL, FLOAT64, INT64, UINT64
+from foldry.compiler.reducers import SUM, CarefulExtreme
+from foldry.compiler.scaled import ScaledMoments
+from foldry.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
 from foldry.errors import unsupported
 from foldry.frontend.numpy_ops import reductions
 from foldry.frontend.numpy_ops.folding import Fold, ask_numpy, cast_first
@@ -20,13 +23,20 @@ from foldry.frontend.tracing.operands import (
     check_broadcasts,
     common_type,
     convert,
+    dims_of,
     is_inexact,
     lift,
     operand,
     promote,
+    working,
 )
 from foldry.frontend.tracing.tracer import Parts, Tracer, implements
 from foldry.runtime.program import Failure
+
+_NEARLY_EQUAL = 2.0**-12  # rounding takes no mean of equal values further than this from them
+# A mean's rounding, typically an ulp, adds its square to the variance. That shows in the variance's
+# last digits if the deviation is under so many ulps of the mean.
+_NARROW_ULPS = 2.0**9
 
 
 def _mean(
@@ -38,7 +48,8 @@ def _mean(
     if original is np.nanmean:
         fold.skip_nans(x)
     if is_inexact(result_type) and (is_inexact(x.dtype) or x.itemsize > 4):
-        return fold.result(result_type, _centre(fold, cast_first(x, result_type).parts), out)
+        means = tuple(_float_mean(fold, part) for part in cast_first(x, result_type).parts)
+        return fold.result(result_type, means, out)
     if is_inexact(result_type):
         total = fold.exact_sum(x.parts[0])
     else:  # an integer dtype= wraps the sum, and truncates the quotient
@@ -47,8 +58,18 @@ def _mean(
     return deliver(promote(quotient, result_type), out)
 
 
-def _centre(fold: Fold, x: Parts) -> Parts:
-    return tuple(fold(SUM, part) / fold.count(part.dtype) for part in x)
+def _rounded_mean(fold: Fold, x: Node) -> Node:
+    return fold(SUM, x) / fold.count(x.dtype)
+
+
+def _float_mean(fold: Fold, x: Node) -> Node:
+    """Exact for equal values. One element is nearly always enough to show that they are not."""
+    quick = _rounded_mean(fold, x)
+    low, high = (fold(CarefulExtreme(op), x) for op in ("min", "max"))
+    gap = abs(low - quick)
+    may_be_rounded = ir.equal(low, high) & (gap > 0) & (gap <= abs(quick) * _NEARLY_EQUAL)
+    doubt = may_be_rounded | ((low > high) & (abs(quick) > 0))  # or only masked elements so far
+    return ir.fallback(doubt, ir.select(ir.equal(low, high), low + 0, quick), quick)
 
 
 def _integer_squares(fold: Fold, x: Node) -> Node:
@@ -67,11 +88,47 @@ def _integer_squares(fold: Fold, x: Node) -> Node:
     return about_pivot - excess * excess / count
 
 
-def _float_squares(fold: Fold, x: Parts, centre: Parts) -> Node:
-    """The sum of squared deviations, in the form that the compiler turns into one pass."""
-    deviations = [part - middle for part, middle in zip(x, centre, strict=True)]
-    real, *imag = (fold(SUM, deviation * deviation) for deviation in deviations)
-    return real + imag[0] if imag else real
+def _float_spread(fold: Fold, x: Parts, centred: bool, freedom: Node, root: bool) -> Node:
+    """The variance or its root: about the mean, or about 0 if `x` is `centred` already."""
+    form, count = format_of(x[0]), fold.count(x[0].dtype)
+    means = [ir.const(0, part.dtype) if centred else _rounded_mean(fold, part) for part in x]
+    # The compiler turns squares of this form into one pass.
+    deviations = x if centred else [part - mean for part, mean in zip(x, means, strict=True)]
+    squares = functools.reduce(Node.__add__, (fold(SUM, each * each) for each in deviations))
+
+    size = functools.reduce(ir.maximum, map(abs, means))
+    narrow = size * (_NARROW_ULPS * 2.0**-form.fraction_bits)
+    doubt = ~(squares < np.inf) | ((squares < count * narrow * narrow) & ~ir.equal(squares, 0))
+    if root:  # squares may have underflowed, unless the mean is too large for such deviations
+        tiny = form.smallest_normal
+        is_near_0 = functools.reduce(ir.minimum, map(abs, means)) < tiny**0.5 * 2.0**form.precision
+        doubt |= (squares < count * tiny) & is_near_0
+
+    moments = [fold.states(ScaledMoments(), (part,)) for part in x]
+    unit = functools.reduce(ir.maximum, (own for own, _, _ in moments))
+    terms = []
+    for own, mean, about_mean in moments:
+        term = about_mean
+        if centred:
+            term = ir.select(abs(mean) < np.inf, about_mean + count * mean * mean, squares)
+        terms.append(term if own is unit else term * (own / unit) * (own / unit))
+    scaled = functools.reduce(Node.__add__, terms)
+    doubt &= ~ir.isnan(scaled)  # the first NaN ends the second look
+    if root:
+        return ir.fallback(doubt, _root(scaled / freedom) * unit, _root(squares / freedom))
+    return ir.fallback(doubt, scaled / freedom * unit * unit, squares / freedom)
+
+
+def _root(x: Node) -> Node:
+    return ir.apply("sqrt", x)
+
+
+def _freedom(fold: Fold, ddof: Any, dtype: DType, skip_nans: bool) -> Node:
+    if type(ddof) is int and ddof == 0:
+        return fold.count(dtype)
+    exact = ir.maximum(fold.count(FLOAT64) - convert(operand(ddof), FLOAT64)[0], 0)
+    freedom = ir.cast(exact, dtype)
+    return ir.select(freedom > 0, freedom, np.nan) if skip_nans else freedom
 
 
 def _spread(
@@ -99,25 +156,20 @@ def _spread(
     if skip_nans:
         fold.skip_nans(x)
 
-    has_mean = mean is not UNSET and mean is not None
-    if not is_inexact(x.dtype) and x.itemsize <= 2 and not has_mean:
-        squares = _integer_squares(fold, x.parts[0])
+    has_mean, root = mean is not UNSET and mean is not None, original in (np.std, np.nanstd)
+    if has_mean:  # a wider mean widens the subtraction, and the result unless NaNs are skipped
+        check_broadcasts(dims_of(centre := operand(mean)), x.dims)
+        x = (x if is_inexact(x.dtype) else promote(x, result_type)) - centre
+        if dtype is None and not skip_nans:
+            result_type = dtypes.component(x.dtype)
+    if not is_inexact(x.dtype) and x.itemsize <= 2:
+        spread = _integer_squares(fold, x.parts[0]) / _freedom(fold, ddof, FLOAT64, skip_nans)
+        spread = _root(spread) if root else spread
     else:
         is_complex = x.dtype.kind == "c"
         x = cast_first(x, np.promote_types(result_type, "F") if is_complex else result_type)
-        centre = convert(operand(mean), x.dtype) if has_mean else _centre(fold, x.parts)
-        check_broadcasts(centre[0].shape, x.dims)
-        squares = _float_squares(fold, x.parts, centre)
-
-    freedom = fold.count(squares.dtype)
-    if type(ddof) is not int or ddof != 0:
-        exact = ir.maximum(fold.count(FLOAT64) - convert(operand(ddof), FLOAT64)[0], 0)
-        freedom = ir.cast(exact, squares.dtype)
-        if skip_nans:
-            freedom = ir.select(freedom > 0, freedom, np.nan)
-    spread = squares / freedom
-    if original in (np.std, np.nanstd):
-        spread = ir.apply("sqrt", spread)
+        freedom = _freedom(fold, ddof, working(x.dtype), skip_nans)
+        spread = _float_spread(fold, x.parts, has_mean, freedom, root)
     return fold.result(result_type, convert(Tracer(spread.dtype, (spread,)), result_type), out)
 
 

@@ -20,16 +20,15 @@ from foldry.compiler.reducers import (
     ArgExtreme,
     ComplexExtreme,
     Plain,
-    Recorded,
 )
+from foldry.compiler.scaled import FlushedProduct, ScaledProduct
 from foldry.dtypes import BOOL, INT64, UINT8
 from foldry.errors import unsupported
-from foldry.frontend.numpy_ops import complex_arithmetic
 from foldry.frontend.numpy_ops.arithmetic import isfinite
 from foldry.frontend.numpy_ops.folding import Fold, ask_numpy, cast_first
 from foldry.frontend.numpy_ops.ufuncs import elementwise, fail_if_any
 from foldry.frontend.tracing.aliasing import deliver
-from foldry.frontend.tracing.operands import UNSET, cast, is_inexact, lift, operand, promote
+from foldry.frontend.tracing.operands import UNSET, cast, is_inexact, lift, operand, promote, truth
 from foldry.frontend.tracing.tracer import Parts, Tracer, implements
 from foldry.runtime.program import Failure
 
@@ -45,12 +44,11 @@ def _total(fold: Fold, x: Parts) -> Parts:
 
 
 def _product(fold: Fold, x: Parts) -> Parts:
-    if len(x) == 1:
+    if x[0].dtype.kind != "f":
         return fold.states(AND if x[0].dtype == BOOL else PRODUCT, x)
-    dtype = x[0].dtype
-    a, b = (tuple(ir.variable((side, i), dtype) for i in range(2)) for side in "ab")
-    one = ir.const(1, dtype), ir.const(0, dtype)
-    return fold.states(Recorded(one, complex_arithmetic.multiply(a, b)), x)
+    quick, careful = fold.states(FlushedProduct(), x), fold.states(ScaledProduct(), x)
+    doubt = ~(truth(*quick) & isfinite(quick[0]) & isfinite(quick[-1]))
+    return tuple(ir.fallback(doubt, *pair) for pair in zip(careful, quick, strict=True))
 
 
 def _extreme(reducer: Plain, fold: Fold, x: Parts) -> Parts:

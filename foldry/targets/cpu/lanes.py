@@ -1,6 +1,7 @@
 """Vector values on a CPU: loads, stores and arithmetic, with lanes along one loop of the nest."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 
 from foldry.compiler import ir, places
 from foldry.compiler.ir import Node
@@ -64,6 +65,16 @@ class LaneEmitter(Emitter):
         result = self.operate(calls[0], wide)
         for call, first in zip(calls, every[::lanes], strict=True):
             self.known[call] = self.code.shuffle([result], range(first, first + lanes))
+
+    @contextlib.contextmanager
+    def serially(self, role: int) -> Iterator[list[int]]:
+        with super().serially(role) as loops:
+            lanes, self.lanes = self.lanes, 1 if self.lane in loops else self.lanes
+            yield loops
+            self.lanes = lanes
+
+    def lanes_of(self, node: Node) -> int:
+        return self.lanes if self.lane in self.nest.free(node) else 1
 
     def any_lane(self, mask: Value) -> Value:
         if mask.lanes == 1:

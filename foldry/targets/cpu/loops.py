@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from foldry import dtypes, sizes
-from foldry.compiler import ir
+from foldry.compiler import fallbacks, ir
 from foldry.compiler.ir import Node
 from foldry.compiler.kernel import Place, Store, stages
 from foldry.compiler.nest import Nest
@@ -29,7 +29,7 @@ from foldry.schedules.machines import Cpu
 from foldry.targets.accumulator import Accumulator, absorb, blocks
 from foldry.targets.cpu import prefetching
 from foldry.targets.cpu.lanes import LaneEmitter
-from foldry.targets.tir import Code, Int, Value, integer, ramp
+from foldry.targets.tir import Array, Code, Int, Value, integer, ramp
 
 _PART = "part"
 _Slots: TypeAlias = Callable[[], contextlib.AbstractContextManager[Int]]  # a loop over the states
@@ -44,6 +44,7 @@ class LoopEmitter(LaneEmitter):
         self.schedule = schedule
         self.strip: tuple[Int, Int] | None = None  # its first vector, and how many it has
         self.strip_totals: list[Accumulator] = []
+        self.strip_fallbacks: dict[Node, Array] = {}
 
     def run(self, begin: Value, end: Value) -> None:
         """Tasks count through the kept loops in C order, a vector or a strip at a time."""
@@ -98,11 +99,16 @@ class LoopEmitter(LaneEmitter):
         return self.code.smaller(vector * self.lanes, extent - self.lanes)
 
     def _strip_task(self) -> None:
-        for folds in stages(self.nest.values):
+        for number, folds in enumerate(stages(self.nest.values), 1):
             inner = self.nest.of(Role.REDUCED)[-1]
             totals = [self.accumulator(fold, inner, self.schedule.strip) for fold in folds]
             self.accumulate(totals, in_strip=True)
             self.strip_totals += totals
+            for node in fallbacks.after_stage(self.nest.values, number):  # once, not in each tile
+                values = self.code.allocate(node.dtype, self.lanes, self.schedule.strip)
+                with self._each_in_strip() as slot:
+                    (values[slot],) = self.evaluate([node])
+                self.strip_fallbacks[node] = values
         self._stores()
 
     @contextlib.contextmanager
@@ -115,6 +121,7 @@ class LoopEmitter(LaneEmitter):
         ):
             for finished in self.strip_totals:
                 self.finish(finished.fold, finished.result(slot))
+            self.known.update((node, values[slot]) for node, values in self.strip_fallbacks.items())
             yield slot
 
     @contextlib.contextmanager

@@ -6,8 +6,7 @@ from foldry.compiler.reducers import Reducer, pairwise
 from foldry.dtypes import INT32, UINT32, DType
 from foldry.schedules.cuda import WARP, CudaSchedule
 from foldry.targets.cuda.scalars import ScalarEmitter
-from foldry.targets.emitter import read, write
-from foldry.targets.tir import Array, Int, Value, integer, tirx
+from foldry.targets.tir import Array, Int, Value, integer, read, tirx, write
 
 
 class Team:
