@@ -15,7 +15,7 @@ import numpy as np
 
 from foldry import dtypes, trees
 from foldry.compiler import fallbacks, ir, reference
-from foldry.compiler.reducers import PRODUCT, ArgExtreme, ComplexExtreme
+from foldry.compiler.reducers import PRODUCT, ArgExtreme
 from foldry.compiler.scaled import FlushedProduct
 
 FLOAT32_SUM_ERROR = 2e-6  # of the sum of magnitudes
@@ -94,7 +94,7 @@ class _Oracle(reference.Evaluator):
         def worst(x):
             return np.max(x, axes, keepdims=True, initial=0)
 
-        if isinstance(reducer, ArgExtreme | ComplexExtreme):  # a field ranks what ties before it
+        if isinstance(reducer, ArgExtreme):  # a field ranks what ties before it
             results, rivals, unsure = [], True, False
             for value, (x, error) in zip(state, fields, strict=True):
                 slack = worst(error)

@@ -19,6 +19,7 @@ from foldry import sizes
 from foldry.compiler import graph, indexing, ir
 from foldry.compiler.indexing import Affine, Counter, Indices, SplitNeeded
 from foldry.compiler.ir import Node
+from foldry.dtypes import FLOAT32, HALVES, DType
 from foldry.runtime.geometry import SHORT
 from foldry.sizes import Size
 
@@ -199,6 +200,8 @@ class _Lowerer:
         args = []
         for arg in node.args:
             args.append((yield arg, indexing.through_broadcast(indices, arg.shape)))
+        if node.op == "cast" and _is_widened(args[0], node.dtype):
+            return args[0].args[0]  # a view hid from the front end that there is nothing to round
         if node.op == "fallback" and node is not self.root and (cut := _stored_part(args)):
             return self._cut(Cut(node), indices, self.reasons[cut])
         return Node(node.op, tuple(args), node.dtype, (), node.attr)
@@ -257,6 +260,11 @@ def _read(node: Node, source: tuple[int, int] | Cut | None, indices: Indices) ->
     gathered = dict.fromkeys(c for index in indices for c, _ in index.steps if isinstance(c, Node))
     op = "position" if source is None else "load"
     return Node(op, tuple(gathered), node.dtype, (), Read(source, indices))
+
+
+def _is_widened(node: Node, half: DType) -> bool:
+    is_cast = node.op == "cast" and node.dtype == FLOAT32
+    return is_cast and half in HALVES and node.args[0].dtype == half
 
 
 def _stored_part(roots: Sequence[Node]) -> Cut | None:

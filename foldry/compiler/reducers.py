@@ -177,21 +177,15 @@ class ArgExtreme(Reducer):
 
 
 @dataclass(frozen=True)
-class ComplexExtreme(Reducer):
-    """State (real, imaginary), ordered as an ArgExtreme orders them."""
-
-    largest: bool
-    selects = idempotent = True
+class ComplexExtreme(ArgExtreme):
+    """State (rank, imaginary, real, index), which gives the element itself: the first, of NaNs."""
 
     @property
     def name(self) -> str:
         return "max" if self.largest else "min"
 
-    def identity(self, types: Sequence[DType]) -> tuple[float, ...]:
-        return tuple(dtypes.bounds(dtype)[not self.largest] for dtype in types)
-
-    def combine(self, a: State, b: State) -> State:
-        return _pick(_beats(b, a, self.largest), b, a)
+    def finish(self, state: State, count: Node) -> State:
+        return state[2], state[1]
 
 
 def _beats(a: State, b: State, largest: bool) -> Node:
@@ -282,6 +276,28 @@ class LogSumExp(Reducer):
 
     def absorb(self, running: State, states: Sequence[State]) -> State:
         return self.tile([*states, running])
+
+
+@dataclass(frozen=True)
+class LogSumExpRest(Reducer):
+    """State (top, rest) stands for (1 + rest) * exp(top), so the top term absorbs no small one."""
+
+    name = "logsumexp"
+    careful = True
+
+    def identity(self, types: Sequence[DType]) -> tuple[float, ...]:
+        return -np.inf, -1
+
+    def lift(self, values: State, index: Node) -> State:
+        return values[0], ir.const(0, values[0].dtype)
+
+    def combine(self, a: State, b: State) -> State:
+        gap = ir.select(ir.equal(a[0], b[0]), 0, -abs(a[0] - b[0]))  # so too for equal infinities
+        higher, lower = _pick(a[0] < b[0], (b[1], a[1]), (a[1], b[1]))
+        return ir.maximum(a[0], b[0]), higher + (1 + lower) * ir.decay(gap)
+
+    def finish(self, state: State, count: Node) -> State:
+        return (state[0] + ir.apply("log1p", state[1]),)
 
 
 @dataclass(frozen=True, repr=False)

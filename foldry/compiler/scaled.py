@@ -77,6 +77,30 @@ def _reciprocal(unit: Node) -> Node:
 
 
 @dataclass(frozen=True)
+class ScaledSquares(Reducer):
+    """State (unit, squares) stands for squares * unit ** 2, with the unit a power of two."""
+
+    name = "squares"
+    careful = True
+
+    def identity(self, types: Sequence[DType]) -> tuple[float, ...]:
+        return _least_unit(types[0]), 0
+
+    def lift(self, values: State, index: Node) -> State:
+        scaled = values[0] * _reciprocal(binade(values[0]))
+        return binade(values[0]), scaled * scaled
+
+    def combine(self, a: State, b: State) -> State:
+        unit = ir.maximum(a[0], b[0])
+        p, q = (own * _reciprocal(unit) for own in (a[0], b[0]))
+        return unit, a[1] * p * p + b[1] * q * q
+
+
+def _least_unit(dtype: DType) -> float:
+    return format_of(ir.const(0, dtype)).smallest_normal
+
+
+@dataclass(frozen=True)
 class ScaledMoments(Reducer):
     """State (unit, count, pivot, offset, squares): the `Moments` of x / unit, but for the pivot.
 
@@ -88,7 +112,7 @@ class ScaledMoments(Reducer):
     careful = True
 
     def identity(self, types: Sequence[DType]) -> tuple[float, ...]:
-        return format_of(ir.const(0, types[0])).smallest_normal, 0, 0, 0, 0
+        return _least_unit(types[0]), 0, 0, 0, 0
 
     def lift(self, values: State, index: Node) -> State:
         return binade(values[0]), *Moments().lift(values, index)
@@ -115,8 +139,8 @@ class ScaledMoments(Reducer):
         return unit, count, pivot * unit, offset, squares
 
     def finish(self, state: State, count: Node) -> State:
-        """The unit, and in terms of it the mean and the squares about the mean."""
+        """The unit, and in terms of it the squares about the mean."""
         unit, _, pivot, offset, squares = state
         unit = binade(unit)  # that of no elements may have come from a wider type, as 0
         mean = pivot / unit + offset
-        return unit, mean, squares + (mean - mean)  # an infinite element makes them NaN
+        return unit, squares + (mean - mean)  # an infinite element makes them NaN

@@ -30,7 +30,7 @@ def single(traced: graph.Graph) -> graph.Graph:
 
 
 @dataclass(frozen=True)
-class ScaledSquares(Reducer):
+class CompensatedSquares(Reducer):
     """State (unit, high, low) stands for (high + low) * unit ** 2, with unit a power of two.
 
     No square can overflow or underflow, and `low` gathers what the roundings of `high` lose.
@@ -84,7 +84,7 @@ def _euclidean(root: Node) -> Node | None:
     squared = term.op == "mul" and term.args[0] is term.args[1]
     if not squared or (x := _source(term.args[0], FLOAT64, FLOAT32)) is None:
         return None
-    reducer = ScaledSquares()
+    reducer = CompensatedSquares()
     scaled = Node("reduce", reducer.lift((x,), x), FLOAT32, fold.shape, (reducer, fold.attr[1]))
     return reducer.finish(graph.parts(scaled), x)[0]
 

@@ -40,7 +40,8 @@ def fallback(emitter: Emitter, node: Node) -> Value:
         with code.when(emitter.any_lane(in_doubt)), emitter.scope():
             if folds:
                 refold(emitter, folds, doubt)
-            cell[0] = code.select(*emitter.evaluate([doubt, careful]), usual)
+            in_doubt, redone = emitter.evaluate([doubt, careful])
+            cell[0] = code.select(in_doubt, redone, usual)
     return cell[0]
 
 

@@ -5,6 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import scipy.special
 from cuda_emulator import Job, compile_for_host
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -77,6 +78,9 @@ def check(rows, axis, results):
     assert_array_equal(mean[constant], rows[constant, 0])
     assert_array_equal(np.moveaxis(normalised, axis, 1)[constant], 0)
     assert_array_equal(np.array(found[1:])[:, constant], 0)
+    wide = rows[14] / abs(rows[14])  # of either sign, and too large to square
+    wide = (wide - wide.mean()) / wide.std()
+    assert_allclose(np.moveaxis(normalised, axis, 1)[14], wide, rtol=20 * info.eps)
     assert_allclose(mean[1::2], rows[1::2].mean(1, dtype=float), rtol=20 * info.eps)
 
 
@@ -182,3 +186,37 @@ def test_a_given_mean_keeps_its_precision(name):
     mean = x.mean(dtype=float, keepdims=True)
     result, right = (getattr(module, name)(x, mean=mean) for module in (foldry, np))
     assert (result, result.dtype) == (0.25, right.dtype)
+
+
+@pytest.mark.parametrize("size", [1e25, 1e-25])
+def test_rms_norm_of_values_whose_squares_do_not_fit(size):
+    x = np.float32([3 * size, -4 * size] * 50)
+    assert_allclose(foldry.rms_norm(x, eps=0.0), np.resize([3, -4], 100) / 12.5**0.5, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "length"), [("cpu", "f8", 2), ("cpu", "f4", 99_999), ("ascend", "f4", 99)]
+)
+def test_logsumexp_keeps_a_small_result(target, dtype, length):
+    x = np.full((5, length), -40, dtype)
+    x[:, -1], x[1], x[2, 0], x[3, 0] = 0, -inf, inf, nan
+    module = foldry.compile(foldry.trace(lambda x: foldry.logsumexp(x, 1), x), target=target)
+    small = (length - 1) * np.exp(-40)
+    assert_allclose(module(x), [small, -inf, inf, nan, small], rtol=8 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("x", "options"),
+    [
+        ([0, -40.0], {"b": np.array([1, -3.0])}),
+        ([0, -40.0], {"b": np.array([-1, 3.0]), "return_sign": True}),
+        ([0, 0, -1.0], {"b": np.array([-1, 1, 3.0])}),
+    ],
+)
+def test_a_weighted_logsumexp_does_too(x, options):
+    found, right = (module.logsumexp(x, **options) for module in (foldry, scipy.special))
+    assert_allclose(found, right, rtol=1e-14)
+
+
+def test_a_complex_logsumexp_does_too():
+    assert_allclose(foldry.logsumexp([0j, -40 + 1j]), np.exp(-40 + 1j), rtol=1e-14)

@@ -5,17 +5,29 @@ from typing import Any
 
 import numpy as np
 
-from foldry import sizes
+from foldry import dtypes, sizes
 from foldry.compiler import graph, ir
-from foldry.dtypes import BOOL, INT64
+from foldry.dtypes import BOOL, FLOAT64, INT64, DType
 from foldry.errors import unsupported
 from foldry.frontend.numpy_ops import indexing
 from foldry.frontend.numpy_ops.indexing import clamp, counter, getitem, positions
 from foldry.frontend.numpy_ops.selection import Selection, is_mask, leading_mask, spread
+from foldry.frontend.numpy_ops.ufuncs import elementwise, fail_if_any
 from foldry.frontend.numpy_ops.views import broadcast_to, expand_dims
 from foldry.frontend.tracing.aliasing import assign, writable
-from foldry.frontend.tracing.operands import as_element_of, lift, ragged
+from foldry.frontend.tracing.operands import (
+    as_element_of,
+    cast,
+    is_inexact,
+    lift,
+    promote,
+    ragged,
+    rounded,
+)
 from foldry.frontend.tracing.tracer import Tracer, implements
+from foldry.runtime.program import Failure
+
+_NAN = Failure("ValueError", "cannot convert float NaN to integer")
 
 
 @implements(operator.setitem)
@@ -26,18 +38,36 @@ def _setitem(a: Tracer, key: Any, value: Any) -> None:
             raise ragged()
         assign(target, value.values, spread(value.mask, target).parts[0])
         return
-    new = as_element_of(value, target.dtype)
+    given = [] if is_mask(key) else indexing.parse(key)
+    by_array = is_mask(key) or any(isinstance(item, Tracer) and item.dims for item in given)
+    new = _element(value, target.dtype, by_array)
     if is_mask(key):
         mask = leading_mask(key, target)
         if new.ndim > target.ndim - mask.ndim:
             raise ragged()
         assign(target, new, spread(mask, target).parts[0])
         return
-    given = indexing.parse(key)
     if any(isinstance(item, Tracer) for item in given):
         _assign_one_a_row(target, key, new)
     elif not _is_view(new, target, given):  # as it is at the end of `a[key] += b`
         _assign_part(target, given, new)
+
+
+def _element(value: Any, dtype: DType, by_array: bool) -> Tracer:
+    """NumPy takes some scalars through Python's `int`, which refuses what an array would wrap."""
+    new = as_element_of(value, dtype)
+    if dtype.kind not in "iu" or not isinstance(value, Tracer | np.generic):
+        return new
+    x = lift(value)
+    is_checked = x.weak_type is float or (x.is_scalar and dtype.kind == "i" and not by_array)
+    if not is_checked or x.weak_type is int or x.dtype.kind == "c" or np.can_cast(x.dtype, dtype):
+        return new
+    lowest, highest = dtypes.bounds(dtype)
+    whole = elementwise(np.trunc, promote(rounded(x), FLOAT64)) if is_inexact(x.dtype) else x
+    too_large = Failure("OverflowError", f"the number is out of bounds for {dtype}")
+    (node,) = cast(x, dtype).parts
+    node = fail_if_any(node, ((whole < lowest) | (whole >= highest + 1)).parts[0], too_large)
+    return Tracer(dtype, (fail_if_any(node, elementwise(np.isnan, x).parts[0], _NAN),))
 
 
 def _is_view(x: Tracer, base: Tracer, given: list[Any]) -> bool:

@@ -17,6 +17,7 @@ from foldry.frontend.tracing.aliasing import alias, as_array, assign, deliver
 from foldry.frontend.tracing.operands import (
     UNSET,
     Operand,
+    as_operand,
     cast,
     check_casting,
     common_type,
@@ -26,6 +27,7 @@ from foldry.frontend.tracing.operands import (
     lift,
     operand,
     promote,
+    rounded,
     supported,
 )
 from foldry.frontend.tracing.scalars import as_shape
@@ -35,8 +37,8 @@ from foldry.runtime.program import Failure
 NEGATIVE_SIZE = Failure("ValueError", "negative dimensions are not allowed")
 
 
-def wrapped(x: Operand, dtype: DType) -> Operand:
-    """A Python int as `numpy.where` takes it: unlike a ufunc, it lets one wrap round."""
+def _wrapped(x: Operand, dtype: DType) -> Operand:
+    """A Python int as `numpy.where` takes it: some versions let one wrap round."""
     if type(x) is int and dtype.kind in "iu":
         return int(np.where(True, x, dtype.type(0)))
     return x
@@ -50,7 +52,7 @@ def where(condition: Any, *choices: Any) -> Tracer:
         raise ValueError("either both or neither of x and y should be given")
     (keep,), (a, b) = convert(operand(condition), BOOL), map(operand, choices)
     dtype, shape = common_type(a, b), ir.broadcast_shapes(keep.shape, dims_of(a), dims_of(b))
-    pairs = zip(*(convert(wrapped(x, dtype), dtype) for x in (a, b)), strict=True)
+    pairs = zip(*(as_operand(_wrapped(x, dtype), dtype) for x in (a, b)), strict=True)
     parts = tuple(graph.broadcast_to(ir.select(keep, *pair), shape) for pair in pairs)
     return as_array(Tracer(dtype, parts))
 
@@ -142,10 +144,10 @@ def _nan_to_num(
         dtype = dtypes.component(x.dtype)
         largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         values = nan, largest if posinf is None else posinf, -largest if neginf is None else neginf
-        (for_nan,), (high,), (low,) = (convert(operand(value), dtype) for value in values)
+        (for_nan,), (high,), (low,) = (cast(operand(value), dtype).parts for value in values)
         parts = tuple(
             ir.select(abs(part) < np.inf, part, _by_sign(part, high, low, for_nan))
-            for part in parts
+            for part in rounded(x).parts
         )
     result = Tracer(x.dtype, parts)
     return result if copy else assign(x, result)
@@ -158,7 +160,7 @@ def _by_sign(x: ir.Node, positive: ir.Node, negative: ir.Node, neither: ir.Node)
 @implements(np.isclose)
 def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: Any = False) -> Tracer:
     operands = operand(a), operand(b)
-    x, y = (promote(z, common_type(*operands, 1.0)) for z in operands)
+    x, y = (cast(z, common_type(*operands, 1.0)) for z in operands)
     close: Tracer = (abs(x - y) <= abs(y) * rtol + atol) & elementwise(np.isfinite, y)
     close |= elementwise(np.equal, x, y)
     return close | elementwise(np.isnan, x) & elementwise(np.isnan, y) if equal_nan else close

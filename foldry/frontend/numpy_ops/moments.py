@@ -7,10 +7,10 @@ import numpy as np
 
 from foldry import dtypes
 from foldry.compiler import ir
-from foldry.compiler.elementary.floats import format_of
+from foldry.compiler.elementary.floats import binade, format_of
 from foldry.compiler.ir import Node
-from foldry.compiler.reducers import SUM, CarefulExtreme
-from foldry.compiler.scaled import ScaledMoments
+from foldry.compiler.reducers import SUM, CarefulExtreme, Reducer
+from foldry.compiler.scaled import ScaledMoments, ScaledSquares
 from foldry.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
 from foldry.errors import unsupported
 from foldry.frontend.numpy_ops import reductions
@@ -88,35 +88,52 @@ def _integer_squares(fold: Fold, x: Node) -> Node:
     return about_pivot - excess * excess / count
 
 
-def _float_spread(fold: Fold, x: Parts, centred: bool, freedom: Node, root: bool) -> Node:
-    """The variance or its root: about the mean, or about 0 if `x` is `centred` already."""
+def _float_spread(fold: Fold, x: Parts, freedom: Node, root: bool) -> Node:
+    """The variance, or its root."""
     form, count = format_of(x[0]), fold.count(x[0].dtype)
-    means = [ir.const(0, part.dtype) if centred else _rounded_mean(fold, part) for part in x]
+    means = [_rounded_mean(fold, part) for part in x]
     # The compiler turns squares of this form into one pass.
-    deviations = x if centred else [part - mean for part, mean in zip(x, means, strict=True)]
-    squares = functools.reduce(Node.__add__, (fold(SUM, each * each) for each in deviations))
-
-    size = functools.reduce(ir.maximum, map(abs, means))
-    narrow = size * (_NARROW_ULPS * 2.0**-form.fraction_bits)
+    squares = _squares(fold, tuple(part - mean for part, mean in zip(x, means, strict=True)))
+    ulp = 2.0**-form.fraction_bits
+    narrow = functools.reduce(ir.maximum, map(abs, means)) * (_NARROW_ULPS * ulp)
     doubt = ~(squares < np.inf) | ((squares < count * narrow * narrow) & ~ir.equal(squares, 0))
     if root:  # squares may have underflowed, unless the mean is too large for such deviations
         tiny = form.smallest_normal
         is_near_0 = functools.reduce(ir.minimum, map(abs, means)) < tiny**0.5 * 2.0**form.precision
         doubt |= (squares < count * tiny) & is_near_0
-
-    moments = [fold.states(ScaledMoments(), (part,)) for part in x]
-    unit = functools.reduce(ir.maximum, (own for own, _, _ in moments))
-    terms = []
-    for own, mean, about_mean in moments:
-        term = about_mean
-        if centred:
-            term = ir.select(abs(mean) < np.inf, about_mean + count * mean * mean, squares)
-        terms.append(term if own is unit else term * (own / unit) * (own / unit))
-    scaled = functools.reduce(Node.__add__, terms)
+    unit, scaled = _scaled_squares(fold, x, ScaledMoments())
     doubt &= ~ir.isnan(scaled)  # the first NaN ends the second look
     if root:
         return ir.fallback(doubt, _root(scaled / freedom) * unit, _root(squares / freedom))
     return ir.fallback(doubt, scaled / freedom * unit * unit, squares / freedom)
+
+
+def root_mean_square(fold: Fold, x: Parts, divisor: Node, eps: Node) -> Node:
+    """`sqrt(sum(abs(x) ** 2) / divisor + eps)`, with no overflow or underflow on the way."""
+    quick = _squares(fold, x) / divisor + eps
+    own, scaled = _scaled_squares(fold, x, ScaledSquares())
+    unit = ir.maximum(own, binade(_root(abs(eps))))
+    careful = _root(scaled / divisor * (own / unit) * (own / unit) + eps / unit / unit) * unit
+    doubt = (quick < format_of(quick).smallest_normal) | ir.equal(quick, np.inf)
+    return ir.fallback(doubt, careful, _root(quick))
+
+
+def _mean_square(fold: Fold, x: Parts, divisor: Node) -> Node:
+    quick = _squares(fold, x) / divisor
+    unit, scaled = _scaled_squares(fold, x, ScaledSquares())
+    return ir.fallback(ir.equal(quick, np.inf), scaled / divisor * unit * unit, quick)
+
+
+def _squares(fold: Fold, x: Parts) -> Node:
+    return functools.reduce(Node.__add__, (fold(SUM, part * part) for part in x))
+
+
+def _scaled_squares(fold: Fold, x: Parts, reducer: Reducer) -> tuple[Node, Node]:
+    """A unit that a complex number's parts share, and their squares in terms of it."""
+    sums = [fold.states(reducer, (part,)) for part in x]
+    unit = functools.reduce(ir.maximum, (own for own, _ in sums))
+    terms = (term if own is unit else term * (own / unit) * (own / unit) for own, term in sums)
+    return unit, functools.reduce(Node.__add__, terms)
 
 
 def _root(x: Node) -> Node:
@@ -169,7 +186,12 @@ def _spread(
         is_complex = x.dtype.kind == "c"
         x = cast_first(x, np.promote_types(result_type, "F") if is_complex else result_type)
         freedom = _freedom(fold, ddof, working(x.dtype), skip_nans)
-        spread = _float_spread(fold, x.parts, has_mean, freedom, root)
+        if not has_mean:
+            spread = _float_spread(fold, x.parts, freedom, root)
+        elif root:
+            spread = root_mean_square(fold, x.parts, freedom, ir.const(0, freedom.dtype))
+        else:
+            spread = _mean_square(fold, x.parts, freedom)
     return fold.result(result_type, convert(Tracer(spread.dtype, (spread,)), result_type), out)
 
 

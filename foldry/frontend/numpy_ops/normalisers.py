@@ -4,12 +4,23 @@ from typing import Any
 
 import numpy as np
 
+from foldry import dtypes
 from foldry.frontend.numpy_ops import moments, reductions
 from foldry.frontend.numpy_ops.conveniences import where
 from foldry.frontend.numpy_ops.folding import Fold, ask_numpy
 from foldry.frontend.numpy_ops.ufuncs import elementwise, loop_types
 from foldry.frontend.numpy_ops.views import expand_dims
-from foldry.frontend.tracing.operands import as_inexact, common_type, lift, operand, promote
+from foldry.frontend.tracing.operands import (
+    as_inexact,
+    common_type,
+    convert,
+    lift,
+    operand,
+    promote,
+    type_of,
+    widened,
+    working,
+)
 from foldry.frontend.tracing.tracer import Tracer
 
 
@@ -25,13 +36,30 @@ def logsumexp(
     x = x if x.dims else expand_dims(x, 0)
     ask_numpy(np.sum, x, axis=axis)
     fold = Fold(x, axis, keepdims)
+    if b is None and not return_sign and x.dtype.kind != "c":
+        return fold.result(x.dtype, reductions.log_total(fold, x.parts))
+    results = _weighted_log_total(fold, widened(x), 1 if b is None else b, return_sign)
+    types = dtypes.component(x.dtype) if return_sign else x.dtype, x.dtype
+    logarithm, sign = (fold.result(t, y.parts) for t, y in zip(types, results, strict=True))
+    return (logarithm, sign) if return_sign else logarithm
+
+
+def _weighted_log_total(fold: Fold, x: Tracer, weights: Any, signed: bool) -> tuple[Tracer, Tracer]:
+    """The logarithm, of the total's magnitude if `signed`, and the total's sign."""
     shift = Tracer(x.real.dtype, (reductions.safe_shift(fold, x.parts[0]),))
-    terms = elementwise(np.exp, x - shift)
-    total = reductions.sum(terms if b is None else b * terms, fold.axes, keepdims=True)
-    if not return_sign:
-        return fold.result(x.dtype, (elementwise(np.log, total) + shift).parts)
-    results = elementwise(np.log, abs(total)) + shift, elementwise(np.sign, total)
-    return tuple(fold.result(result.dtype, result.parts) for result in results)
+    terms = promote(weights * elementwise(np.exp, x - shift), x.dtype)
+    # The terms at the maximum are added apart, or they would absorb the smallest.
+    is_top = x.real == shift
+    top, rest = (
+        reductions.sum(terms, fold.axes, keepdims=True, where=m) for m in (is_top, ~is_top)
+    )
+    total, ratio = top + rest, rest / top
+    growth = ratio.real * (2 + ratio.real) + ratio.imag * ratio.imag  # of the squared magnitude
+    near_top = elementwise(np.log, abs(top)) + elementwise(np.log1p, growth) / 2
+    logarithm = elementwise(np.log, abs(total) if signed else total)
+    is_near = (abs(ratio) < 0.5) & elementwise(np.isfinite, logarithm)
+    real = where(is_near, near_top, logarithm.real) + shift
+    return Tracer(logarithm.dtype, (*real.parts, *logarithm.parts[1:])), elementwise(np.sign, total)
 
 
 def _logits(x: Any) -> Tracer:
@@ -49,6 +77,10 @@ def softmax(x: Any, axis: Any = None) -> Tracer:
 def log_softmax(x: Any, axis: Any = None) -> Tracer:
     """The logarithm of `softmax`, accurate even where one element has nearly all the weight."""
     logits = _logits(x)
+    return promote(_log_softmax(widened(logits), axis), logits.dtype)
+
+
+def _log_softmax(logits: Tracer, axis: Any) -> Tracer:
     top = reductions.max(logits.real, axis, keepdims=True)
     shifted = logits - where(elementwise(np.isfinite, top), top, 0)
     terms = elementwise(np.exp, shifted)
@@ -67,12 +99,24 @@ def layer_norm(
     """`(x - mean) / sqrt(var + eps) * weight + bias`, with the moments taken over `axis`."""
     x = as_inexact(lift(x))
     scaled = rms_norm(x - moments.mean(x, axis, keepdims=True), weight, axis=axis, eps=eps)
-    return scaled if bias is None else scaled + bias
+    return scaled if bias is None else _keeping_type(np.add, scaled, bias)
 
 
 def rms_norm(x: Any, weight: Any = None, *, axis: Any = -1, eps: Any = 1e-6) -> Tracer:
     """`x / sqrt(mean(abs(x) ** 2) + eps) * weight`, with the mean taken over `axis`."""
     values = as_inexact(lift(x))
-    squares = (values * values.conj()).real
-    scaled = values / elementwise(np.sqrt, moments.mean(squares, axis, keepdims=True) + eps)
-    return scaled if weight is None else scaled * weight
+    ask_numpy(np.mean, values, axis=axis)
+    fold, dtype = Fold(values, axis, keepdims=True), working(values.dtype)
+    (floor,) = convert(operand(eps), dtype)
+    if floor.shape:
+        raise ValueError("eps must be a single number")
+    root = moments.root_mean_square(fold, values.parts, fold.count(dtype), floor)
+    scaled = Tracer(values.dtype, tuple(part / root for part in values.parts))
+    return scaled if weight is None else _keeping_type(np.multiply, scaled, weight)
+
+
+def _keeping_type(ufunc: np.ufunc, x: Tracer, other: Any) -> Tracer:
+    """Before ml_dtypes 0.7, a Python float would turn bfloat16 into float32."""
+    return elementwise(
+        ufunc, x, promote(other, x.dtype) if type_of(operand(other)) is float else other
+    )

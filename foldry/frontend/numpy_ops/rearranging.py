@@ -12,7 +12,7 @@ from foldry import sizes
 from foldry.compiler import graph, ir
 from foldry.dtypes import BOOL, INT64
 from foldry.errors import unsupported
-from foldry.frontend.numpy_ops.conveniences import NEGATIVE_SIZE, where, wrapped
+from foldry.frontend.numpy_ops.conveniences import NEGATIVE_SIZE, where
 from foldry.frontend.numpy_ops.indexing import (
     along,
     clamp,
@@ -239,7 +239,8 @@ def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0
     if any(condition.dtype != BOOL for condition in conditions):
         raise TypeError("invalid entry in condlist: should be boolean ndarray")
     dtype = common_type(*choices, operand(default))
-    result = cast(wrapped(operand(default), dtype), dtype)
-    for condition, choice in zip(conditions[::-1], choices[::-1], strict=True):
-        result = where(condition, cast(choice, dtype), result)
+    # NumPy makes an array of each Python int, which then wraps where it does not fit.
+    *values, result = (cast(lift(x).copy(), dtype) for x in (*choices, default))
+    for condition, value in zip(conditions[::-1], values[::-1], strict=True):
+        result = where(condition, value, result)
     return result

@@ -19,6 +19,7 @@ from foldry.compiler.reducers import (
     XOR,
     ArgExtreme,
     ComplexExtreme,
+    LogSumExpRest,
     Plain,
 )
 from foldry.compiler.scaled import FlushedProduct, ScaledProduct
@@ -28,7 +29,16 @@ from foldry.frontend.numpy_ops.arithmetic import isfinite
 from foldry.frontend.numpy_ops.folding import Fold, ask_numpy, cast_first
 from foldry.frontend.numpy_ops.ufuncs import elementwise, fail_if_any
 from foldry.frontend.tracing.aliasing import deliver
-from foldry.frontend.tracing.operands import UNSET, cast, is_inexact, lift, operand, promote, truth
+from foldry.frontend.tracing.operands import (
+    UNSET,
+    cast,
+    is_inexact,
+    lift,
+    operand,
+    promote,
+    rounded,
+    truth,
+)
 from foldry.frontend.tracing.tracer import Parts, Tracer, implements
 from foldry.runtime.program import Failure
 
@@ -56,8 +66,7 @@ def _extreme(reducer: Plain, fold: Fold, x: Parts) -> Parts:
         return fold.states(OR if reducer is MAX else AND, x)
     if len(x) == 1:
         return fold.states(reducer, x)
-    real, imag = fold.states(ComplexExtreme(largest=reducer is MAX), _ranked(x))
-    return real, ir.select(ir.isnan(real), np.nan, imag)
+    return fold.states(ComplexExtreme(largest=reducer is MAX), (*_ranked(x), x[0]))
 
 
 def _ranked(x: Parts) -> Parts:
@@ -81,9 +90,13 @@ def safe_shift(fold: Fold, x: Node) -> Node:
     return ir.select(isfinite(top), top, 0)
 
 
-def _log_total(fold: Fold, x: Parts) -> Parts:
+def log_total(fold: Fold, x: Parts) -> Parts:
+    """`log(sum(exp(x)))` of real numbers."""
     shift = safe_shift(fold, x[0])
-    return (ir.apply("log", fold(SUM, ir.apply("exp", x[0] - shift))) + shift,)
+    total = fold(SUM, ir.apply("exp", x[0] - shift))
+    # Only in a small result do the digits show that a total near 1 has lost.
+    doubt = (abs(shift) < 0.25) & (total < 1.25)
+    return (ir.fallback(doubt, fold(LogSumExpRest(), x[0]), ir.apply("log", total) + shift),)
 
 
 _FOLDS: dict[np.ufunc, _Folder] = {
@@ -93,7 +106,7 @@ _FOLDS: dict[np.ufunc, _Folder] = {
     np.minimum: lambda fold, x: _extreme(MIN, fold, x),
     np.fmax: _extreme_or_nan(MAX),
     np.fmin: _extreme_or_nan(MIN),
-    np.logaddexp: _log_total,
+    np.logaddexp: log_total,
     **dict.fromkeys((np.logical_and, np.bitwise_and), _bitwise(AND)),
     **dict.fromkeys((np.logical_or, np.bitwise_or), _bitwise(OR)),
     **dict.fromkeys((np.logical_xor, np.bitwise_xor), _bitwise(XOR)),
@@ -147,7 +160,7 @@ def _ufunc_reduce(ufunc: np.ufunc, a: Any, axis: Any = 0, out: Any = (None,), **
 def _arg_extreme(
     reducer: ArgExtreme, a: Any, axis: Any, out: Any, keepdims: Any, *, skip_nans: bool = False
 ) -> Tracer:
-    x = lift(a)
+    x = rounded(lift(a))
     ask_numpy(np.nanargmax if skip_nans else np.argmax, x, axis=axis)
     fold = Fold(x, axis, keepdims)
     if skip_nans:
@@ -316,10 +329,24 @@ def count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Tracer:
     return sum(promote(lift(a), BOOL), axis, keepdims=keepdims)
 
 
-def minmax(a: Any, axis: Any = None, *, keepdims: Any = False) -> tuple[Tracer, Tracer]:
-    """The smallest and the largest element, found in one pass."""
-    x = lift(a)
-    return min(x, axis, keepdims=keepdims), max(x, axis, keepdims=keepdims)
+@implements(*[getattr(np, name) for name in ["minmax"] if hasattr(np, name)])  # from NumPy 2.6
+def minmax(
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    keepdims: Any = UNSET,
+    initial: Any = UNSET,
+    where: Any = UNSET,
+) -> tuple[Tracer, Tracer]:
+    """The smallest and the largest element, in one pass. `out` is a pair, and `initial` may be."""
+    if out is not None and not isinstance(out, tuple):
+        raise TypeError("out must be a tuple of two arrays")
+    x, (low_out, high_out) = lift(a), out or (None, None)
+    is_pair = isinstance(initial, tuple) or np.ndim(initial) == 1
+    low, high = initial if is_pair else (initial, initial)
+    return min(x, axis, low_out, keepdims, low, where), max(
+        x, axis, high_out, keepdims, high, where
+    )
 
 
 @implements(np.ptp)

@@ -17,13 +17,14 @@ from foldry.frontend.numpy_ops import arithmetic, complex_arithmetic
 from foldry.frontend.tracing.aliasing import assign, writable
 from foldry.frontend.tracing.operands import (
     Operand,
+    as_operand,
     cast,
     check_casting,
-    convert,
     dims_of,
     lift,
     mask_of,
     operand,
+    rounded,
     supported,
     type_of,
 )
@@ -31,6 +32,11 @@ from foldry.frontend.tracing.tracer import Parts, Tracer, implements
 from foldry.runtime.program import Failure
 
 _COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
+# These jump, so the rounding of a 16-bit operand can change the whole result.
+_DISCONTINUOUS = _COMPARISONS | {
+    np.isnan, np.isinf, np.isfinite, np.sign, np.heaviside,
+    np.floor, np.ceil, np.trunc, np.rint, np.floor_divide, np.remainder, np.fmod, np.divmod,
+}  # fmt: skip
 _NEGATIVE_POWER = Failure("ValueError", "Integers to negative integer powers are not allowed.")
 
 # Ufuncs with core dimensions, such as matmul: the module that has them fills this in.
@@ -80,11 +86,13 @@ def _compute(
         operands = _comparable(*operands)
     types = loop_types(ufunc, tuple(map(type_of, operands)), dtype, casting)
     shape = ir.broadcast_shapes(*map(dims_of, operands))
+    if ufunc in _DISCONTINUOUS:
+        operands = [rounded(x) if isinstance(x, Tracer) else x for x in operands]
     name = ufunc.__name__
     if name == "power":
         values: Any = _power(operands[0], operands[1], types[0])
     else:
-        values = _evaluate(name, [convert(x, t) for x, t in zip(operands, types, strict=False)])
+        values = _evaluate(name, [as_operand(x, t) for x, t in zip(operands, types, strict=False)])
     results = []
     for value, result_type in zip(
         values if ufunc.nout > 1 else [values], types[ufunc.nin :], strict=True
@@ -139,7 +147,7 @@ def _comparable_with(x: Operand, other: Operand) -> Operand:
 def _power(base: Operand, exponent: Operand, dtype: DType) -> Any:
     if isinstance(exponent, Tracer) and exponent.weak_type is int and dtype.kind in "iu":
         exponent.demand_value("this power of an integer")
-    x, y = convert(base, dtype), convert(exponent, dtype)
+    x, y = as_operand(base, dtype), as_operand(exponent, dtype)
     if len(x) == 2 and isinstance(exponent, int | float) and not isinstance(exponent, Tracer):
         return complex_arithmetic.constant_power(x, exponent) or _evaluate("power", [x, y])
     if len(x) == 1 and (known := _known_value(y[0])) is not None:

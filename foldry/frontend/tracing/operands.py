@@ -110,12 +110,24 @@ def convert(x: Operand, dtype: DType) -> Parts:
         return x.parts
     if x.weak_type is int and dtype.kind in "iu" and dtype != INT64:
         x.check_fits(dtype)
+    if not is_inexact(dtype):
+        x = rounded(x)
     if dtype == BOOL:
         return (truth(*x.parts),)
     parts = tuple(ir.cast(part, working(dtype)) for part in x.parts)
     if dtype.kind != "c":
         return parts[:1]
     return parts if len(parts) == 2 else (parts[0], filled(0, parts[0].dtype, x.dims))
+
+
+def rounded(x: Tracer) -> Tracer:
+    """What a comparison, a test or a rounding must see: a 16-bit float as an array holds it."""
+    return cast(x, x.dtype) if x.dtype in HALVES else x
+
+
+def as_operand(x: Operand, dtype: DType) -> Parts:
+    """`convert`, except that a Python number is first rounded to a 16-bit float, as in NumPy."""
+    return cast(x, dtype).parts if isinstance(type_of(x), type) else convert(x, dtype)
 
 
 def promote(x: Operand, dtype: DType) -> Tracer:
@@ -125,6 +137,9 @@ def promote(x: Operand, dtype: DType) -> Tracer:
 
 def cast(x: Operand, dtype: DType) -> Tracer:
     """A cast that the user asked for, which does round."""
+    if dtype in HALVES and not isinstance(x, Tracer):
+        with np.errstate(over="ignore"):
+            return promote(float(np.array(float(x.real), dtype)), dtype)
     if dtype in HALVES:
         return Tracer(dtype, (ir.cast(stored(x, dtype)[0], FLOAT32),))
     return promote(x, dtype)
@@ -187,6 +202,11 @@ def mask_of(where: Any, shape: Shape) -> Node | None:
         check_casting(mask.dtype, BOOL, "safe")
     check_broadcasts(mask.dims, shape)
     return truth(*mask.parts)
+
+
+def widened(x: Tracer) -> Tracer:
+    """A 16-bit float as float32, for formulas whose own constants and tests must not round."""
+    return promote(x, FLOAT32) if x.dtype in HALVES else x
 
 
 def as_inexact(x: Tracer) -> Tracer:
