@@ -1,10 +1,11 @@
 """Reducers that keep a power of two beside their state, so that nothing overflows or underflows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from foldry.compiler import ir
-from foldry.compiler.elementary.floats import binade, format_of, from_bits, to_bits
+from foldry.compiler.elementary.floats import binade, bits_of, format_of, from_bits, to_bits
 from foldry.compiler.ir import Node
 from foldry.compiler.reducers import Moments, Reducer, State, pairwise
 from foldry.dtypes import INT64, DType
@@ -31,8 +32,7 @@ class FlushedProduct(Reducer):
 
     def combine(self, a: State, b: State) -> State:
         product = multiply(a, b)
-        is_small = [abs(part) < format_of(part).smallest_normal for part in product]
-        # Multiplying would cost more than selecting, so the sign of such a zero is not kept.
+        is_small = [ir.equal(to_bits(part) & bits_of(math.inf, part), 0) for part in product]
         return tuple(ir.select(pairwise(is_small, Node.__and__), 0, part) for part in product)
 
 
