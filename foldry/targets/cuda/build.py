@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from foldry import sizes
+from foldry.compiler import ir
 from foldry.compiler.kernel import Kernel
 from foldry.compiler.nest import Nest
 from foldry.dtypes import INT32, INT64
@@ -55,7 +56,8 @@ def _function(nest: Nest, names: tuple[str, ...], schedule: CudaSchedule) -> Any
         axis = tirx.IterVar((0, extent), counter.tir, tirx.IterVar.ThreadIndex, tag)
         body = tirx.AttrStmt(axis, "thread_extent", integer(extent, INT32).tir, body)
     function = tirx.PrimFunc([word.tir for word in words.values()], body, tvm.ir.PrimType("void"))
-    if schedule.rows != "resident":  # so that ptxas does not spill to fit in another block
+    redoes = any(node.op == "refold" for node in ir.walk(nest.values))
+    if schedule.rows != "resident" or redoes:  # so that ptxas does not spill to fit in another block
         function = function.with_attr("tirx.launch_bounds_min_blocks_per_sm", 1)
     return function.with_attr(
         {"calling_conv": _DEVICE_KERNEL, "tirx.kernel_launch_params": list(axes)}
