@@ -53,7 +53,7 @@ class ScaledProduct(Reducer):
         *mantissa, exponent = _frexp(multiply(a[:-1], b[:-1]))
         return *mantissa, a[-1] + b[-1] + exponent
 
-    def finish(self, state: State, count: Node) -> State:
+    def value(self, state: State) -> State:
         *mantissa, more = _frexp(state[:-1])
         form, bits = format_of(state[0]), to_bits(state[0]).dtype
         most = 2 * (form.bias - 1)  # two normal factors reach past both ends of the type

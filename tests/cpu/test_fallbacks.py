@@ -129,6 +129,7 @@ def test_products_that_fit():
     assert foldry.prod(np.tile(np.float32([2, 0.5]), 2048)) == 1
     assert foldry.nanprod(np.float32([2**100, nan, 2**100, 2**-100, 2**-99])) == 2
     assert foldry.prod(np.repeat(np.complex64([2j, 0.5]), 2049)) == 1j
+    assert foldry.prod(np.float32([2**100, 2**100]), initial=2.0**-90) == 2.0**110
     assert np.signbit(foldry.prod(np.float32([-1, 0, 2])))
 
 

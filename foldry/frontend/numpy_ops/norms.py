@@ -17,7 +17,7 @@ from foldry.frontend.numpy_ops import reductions
 from foldry.frontend.numpy_ops.arithmetic import constant_power
 from foldry.frontend.numpy_ops.folding import Fold, ask_numpy, cast_first
 from foldry.frontend.numpy_ops.views import squeeze
-from foldry.frontend.tracing.operands import UNSET, as_inexact, lift, truth, working
+from foldry.frontend.tracing.operands import UNSET, as_inexact, lift, rounded, truth, working
 from foldry.frontend.tracing.tracer import Tracer, implements
 
 # Scaled by this, the squares of the largest float64 values, or of the smallest, are all normal.
@@ -68,7 +68,7 @@ def _p_norm(fold: Fold, x: Tracer, order: float) -> Node:
     if order == 2:
         return _euclidean(fold, x)
     if order == 0:
-        return fold.exact_sum(truth(*x.parts))
+        return fold.exact_sum(truth(*rounded(x).parts))
     (magnitude,) = abs(x).parts
     if order == 1:
         return fold(SUM, magnitude)

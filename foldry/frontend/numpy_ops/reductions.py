@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from foldry.compiler import ir
+from foldry.compiler.elementary.floats import format_of
 from foldry.compiler.ir import Node
 from foldry.compiler.reducers import (
     AND,
@@ -22,7 +23,7 @@ from foldry.compiler.reducers import (
     LogSumExpRest,
     Plain,
 )
-from foldry.compiler.scaled import FlushedProduct, ScaledProduct
+from foldry.compiler.scaled import FlushedProduct, ScaledProduct, multiply
 from foldry.dtypes import BOOL, INT64, UINT8
 from foldry.errors import unsupported
 from foldry.frontend.numpy_ops.arithmetic import isfinite
@@ -53,12 +54,17 @@ def _total(fold: Fold, x: Parts) -> Parts:
     return tuple(fold(OR if part.dtype == BOOL else SUM, part) for part in x)
 
 
-def _product(fold: Fold, x: Parts) -> Parts:
+def _product(fold: Fold, x: Parts, start: Parts | None = None) -> Parts:
+    """Only floats take a `start`, which may bring their product back into range."""
     if x[0].dtype.kind != "f":
         return fold.states(AND if x[0].dtype == BOOL else PRODUCT, x)
-    quick, careful = fold.states(FlushedProduct(), x), fold.states(ScaledProduct(), x)
+    flushed, scaled = FlushedProduct(), ScaledProduct()
+    quick, state = fold.states(flushed, x), fold.states(scaled, x)
     doubt = ~(truth(*quick) & isfinite(quick[0]) & isfinite(quick[-1]))
-    return tuple(ir.fallback(doubt, *pair) for pair in zip(careful, quick, strict=True))
+    if start is not None:
+        doubt |= abs(quick[0]) + abs(quick[-1]) < 2 * format_of(x[0]).smallest_normal
+        quick, state = multiply(start, quick), scaled.combine(scaled.lift(start, start[0]), state)
+    return tuple(ir.fallback(doubt, *pair) for pair in zip(scaled.value(state), quick, strict=True))
 
 
 def _extreme(reducer: Plain, fold: Fold, x: Parts) -> Parts:
@@ -139,17 +145,18 @@ def reduce(
         )
     if skip_nans or ufunc in (np.fmax, np.fmin):
         fold.skip_nans(x)
-    parts = _FOLDS[ufunc](fold, cast_first(x, result_type).parts)
+    start = cast(operand(initial), result_type) if has_initial else None
+    if start is not None and start.dims:
+        raise ValueError("initial must be a single number")
+    values = cast_first(x, result_type).parts
+    if start is not None and ufunc is np.multiply and is_inexact(result_type):
+        return fold.result(result_type, _product(fold, values, start.parts), out)
+    parts = _FOLDS[ufunc](fold, values)
     if needs_element:
         message = f"zero-size array to reduction operation {ufunc.__name__} which has no identity"
         parts = tuple(fold.unless_empty(part, message) for part in parts)
     result = fold.result(result_type, parts)
-    if has_initial:
-        start = cast(operand(initial), result_type)
-        if start.dims:
-            raise ValueError("initial must be a single number")
-        result = elementwise(ufunc, start, result)
-    return deliver(result, out)
+    return deliver(result if start is None else elementwise(ufunc, start, result), out)
 
 
 @implements(np.ufunc.reduce)

@@ -57,7 +57,9 @@ def _function(nest: Nest, names: tuple[str, ...], schedule: CudaSchedule) -> Any
         body = tirx.AttrStmt(axis, "thread_extent", integer(extent, INT32).tir, body)
     function = tirx.PrimFunc([word.tir for word in words.values()], body, tvm.ir.PrimType("void"))
     redoes = any(node.op == "refold" for node in ir.walk(nest.values))
-    if schedule.rows != "resident" or redoes:  # so that ptxas does not spill to fit in another block
+    if (
+        schedule.rows != "resident" or redoes
+    ):  # so that ptxas does not spill to fit in another block
         function = function.with_attr("tirx.launch_bounds_min_blocks_per_sm", 1)
     return function.with_attr(
         {"calling_conv": _DEVICE_KERNEL, "tirx.kernel_launch_params": list(axes)}
