@@ -74,3 +74,16 @@ def test_gather_at_an_index_computed_from_a_size(model, dims, index, column):
 def test_dimensions_called_none_are_independent(model):
     made = model("(float[None, None] x) => (y) { y = Neg(x) }")
     assert foldry.compile(from_onnx(made))(np.ones((2, 3), "float32")).shape == (2, 3)
+
+
+@pytest.mark.parametrize("rows", ["n", "0"])
+@pytest.mark.parametrize(
+    ("operator", "inner"), [("Gather", ()), ("GatherElements", (2,)), ("GatherND", (1,))]
+)
+def test_no_indices_from_an_empty_axis(model, rows, operator, inner):
+    dims = ", ".join(["k", *map(str, inner)])
+    text = f"(float[{rows}, 2] x, int64[{dims}] i) => (y) {{ y = {operator}(x, i) }}"
+    module, x = foldry.compile(from_onnx(model(text))), np.empty((0, 2), "float32")
+    assert module(x, np.zeros((0, *inner), "int64")).shape == (0, 2)
+    with pytest.raises(IndexError):
+        module(x, np.zeros((1, *inner), "int64"))

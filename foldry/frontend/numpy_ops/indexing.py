@@ -209,8 +209,8 @@ def _gather(x: Tracer, indices: list[Node], unchecked: Sequence[int]) -> Tracer:
     for axis in unchecked:
         index, size = indices[axis], x.dims[axis]
         failure = Failure("IndexError", f"an index is out of bounds{_with_size(size)}")
-        if 0 not in index.shape:
-            x = required(x, size - 1, failure)
+        # An empty axis will do if there are no indices, which may not show until the call.
+        x = required(x, size - sizes.minimum(sizes.product(index.shape), 1), failure)
         length = graph.size_value(size)
         wrapped = ir.select(index < 0, index + length, index)
         indices[axis] = clamp(wrapped, size)
