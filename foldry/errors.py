@@ -1,30 +1,62 @@
-"""The errors that foldry adds to NumPy's."""
+"""The errors that foldry adds to NumPy's, and the line of the user's code that they point at."""
 
-import sysconfig
+import contextlib
+import linecache
+import sys
 import traceback
-from pathlib import Path
+from collections.abc import Iterator
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any
 
-_LIBRARY_FOLDERS = (
-    str(Path(__file__).parent) + "/",
-    *(sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib")),
-    "<frozen ",
-)
+_LIBRARIES = sys.stdlib_module_names | {"foldry", "numpy", "torch", "dask", "onnx"}
 
-
-def is_library_file(filename: str) -> bool:
-    """Whether the file belongs to foldry, to Python or to an installed package."""
-    return filename.startswith(_LIBRARY_FOLDERS)
+# The package of the function that is being traced or run.
+HOME: ContextVar[str | None] = ContextVar("home", default=None)
 
 
 class UnsupportedError(NotImplementedError):
     """Something that foldry cannot trace or compile."""
 
+    cause = place = ""
 
-def unsupported(what: str, advice: str = "") -> UnsupportedError:
-    """The error for `what`, pointing at the innermost line of the user's own code."""
-    frames = [frame for frame in traceback.extract_stack() if not is_library_file(frame.filename)]
-    message = f"foldry does not support {what}" + (f": {advice}" if advice else "")
-    if frames:
-        message += f'\n  File "{frames[-1].filename}", line {frames[-1].lineno}'
-        message += f"\n    {frames[-1].line}" if frames[-1].line else ""
-    return UnsupportedError(message)
+
+def package_of(x: Any) -> str:
+    """The top-level package that a function, a class or a frame belongs to."""
+    owner = getattr(x, "__objclass__", x)
+    module = (
+        x.f_globals.get("__name__") if type(x) is FrameType else getattr(owner, "__module__", 0)
+    )
+    return module.partition(".")[0] if isinstance(module, str) else ""
+
+
+@contextlib.contextmanager
+def at_home(fn: Any) -> Iterator[None]:
+    """Within this, the user's own code is that of this function's package."""
+    token = HOME.set(package_of(getattr(fn, "func", fn)))
+    try:
+        yield
+    finally:
+        HOME.reset(token)
+
+
+def is_library(x: Any) -> bool:
+    """Whether a function or a frame is Python's own, foldry's, or of a library that it is for."""
+    return package_of(x) in _LIBRARIES
+
+
+def users_line() -> str:
+    """The innermost line of the user's own code, as a traceback shows it."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if not is_library(frame)]
+    for frame in [frame for frame in frames if package_of(frame) == HOME.get()] + frames:
+        filename, number = frame.f_code.co_filename, frame.f_lineno or 0
+        text = linecache.getline(filename, number).strip()
+        return f'\n  File "{filename}", line {number}' + (f"\n    {text}" if text else "")
+    return ""
+
+
+def unsupported(what: str, advice: str = "", place: str | None = None) -> UnsupportedError:
+    place = users_line() if place is None else place
+    error = UnsupportedError(f"foldry does not support {what}{': ' * bool(advice)}{advice}{place}")
+    error.cause, error.place = what, place
+    return error

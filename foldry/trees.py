@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import types
+import weakref
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -38,8 +39,14 @@ class Fixed(NamedTuple):
         return hash(_essence(self.value))
 
 
+class _Weak(weakref.ref[Any]):
+    address: int
+
+
 def _essence(x: Any) -> object:
     kind = type(x)
+    if kind is _Weak:
+        return x.address
     if kind in _VALUES or issubclass(kind, np.generic):
         return kind, repr(x)
     if issubclass(kind, np.dtype):
@@ -63,19 +70,25 @@ Outline: TypeAlias = Branch | Fixed | None  # None marks a leaf
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool]) -> tuple[list[Any], Outline]:
     leaves: list[Any] = []
+    return leaves, _outline(tree, is_leaf, leaves)
 
-    def outline(item: Any) -> Outline:
-        if is_leaf(item):
-            leaves.append(item)
-            return None
-        if isinstance(item, dict):
-            children = tuple([outline(item[key]) for key in item])  # a subclass may compute them
-            return Branch(_kind_of_dict(item), tuple(item), children)
-        if isinstance(item, tuple | list):
-            return Branch(type(item), (), tuple(map(outline, item)))
-        return Fixed(item)
 
-    return leaves, outline(tree)
+def _outline(item: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> Outline:
+    """Not a closure: one that calls itself is a cycle, and would keep the leaves alive."""
+    if is_leaf(item):
+        leaves.append(item)
+        return None
+    if isinstance(item, dict):  # a subclass may compute its values
+        children = tuple([_outline(item[key], is_leaf, leaves) for key in item])
+        return Branch(_kind_of_dict(item), tuple(item), children)
+    if isinstance(item, tuple | list):
+        return Branch(type(item), (), tuple([_outline(x, is_leaf, leaves) for x in item]))
+    return Fixed(item)
+
+
+def is_copied_whole(item: Any) -> bool:
+    """Whether `unflatten` gives a container that behaves as this one does."""
+    return not isinstance(item, dict) or type(item) in _DICTS or _factory(item) is not None
 
 
 def _kind_of_dict(item: dict[Any, Any]) -> type:
@@ -104,12 +117,27 @@ def _factory(item: dict[Any, Any]) -> Callable[[], Any] | None:
     return factory if type(factory) is type and factory.__module__ == "builtins" else None
 
 
-def fixed_values(outline: Outline) -> Iterator[Any]:
-    if isinstance(outline, Fixed):
-        yield outline.value
-    elif isinstance(outline, Branch):
-        for child in outline.children:
-            yield from fixed_values(child)
+def weakened(outline: Outline, on_death: Callable[[Any], None]) -> Outline:
+    """An equal outline that does not keep alive the objects that it knows by their identity."""
+
+    def weak(x: Any) -> Any:
+        if not type(x).__weakrefoffset__ or _essence(x) != id(x):
+            return x
+        reference = _Weak(x, on_death)
+        reference.address = id(x)
+        return reference
+
+    return _with_fixed(outline, weak)
+
+
+def strengthened(outline: Outline) -> Outline:
+    return _with_fixed(outline, lambda x: x() if type(x) is _Weak else x)
+
+
+def _with_fixed(outline: Outline, change: Callable[[Any], Any]) -> Outline:
+    if isinstance(outline, Branch):
+        return outline._replace(children=tuple([_with_fixed(x, change) for x in outline.children]))
+    return None if outline is None else Fixed(change(outline.value))
 
 
 def with_leaves(outline: Outline, leaves: Iterator[Any]) -> Any:

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Sequence
 
 from foldry.cli.parser import parser
-from foldry.errors import UnsupportedError, is_library_file
+from foldry.errors import UnsupportedError, is_library
 from foldry.runtime import debug
 
 FAILED, INTERRUPTED = 1, 130  # and argparse gives 2 for bad usage
@@ -27,8 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _describe(error: Exception) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not is_library_file(frame.filename)]
+    steps = traceback.walk_tb(error.__traceback__)
+    own = traceback.StackSummary.extract(step for step in steps if not is_library(step[0]))
     if own and not isinstance(error, UnsupportedError):  # which names its own line
         return f"{own[-1].filename}, line {own[-1].lineno}: {type(error).__name__}: {error}"
     if isinstance(error, OSError) and error.filename:

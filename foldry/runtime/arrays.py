@@ -55,6 +55,20 @@ def _is_cupy(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
+def is_on_gpu(x: Any) -> bool:
+    return bool(x.is_cuda) if is_tensor(x) else hasattr(type(x), "__cuda_array_interface__")
+
+
+def has_own_methods(x: Any) -> bool:
+    """Whether it is an array on which NumPy code means something else, as on a pandas Series."""
+    kind = type(x)
+    if kind in (np.ndarray, np.memmap) or not is_array(x) or isinstance(x, np.generic):
+        return False
+    is_dask = kind is getattr(sys.modules.get("dask.array"), "Array", None)
+    has_methods = any(hasattr(kind, name) for name in ("__array_ufunc__", "__mul__", "sum", "mean"))
+    return has_methods and not (is_tensor(x) or is_dask or is_on_gpu(x))
+
+
 def is_lazy(x: Any) -> bool:
     """Whether it is a Dask array, or wraps one as xarray does."""
     return bool(sys.modules.get("dask.array") and sys.modules["dask"].is_dask_collection(x))

@@ -66,19 +66,22 @@ def sort_leaves(
     inputs: list[int] = []
     fixed: list[int] = []
 
-    def agree(a: Outline, b: Any) -> bool:
-        if isinstance(b, int):
-            (inputs if a is None else fixed).append(b)
-            return a is None or a == Fixed(leaves[b])
-        if not isinstance(a, Branch) or not isinstance(b, Branch):
-            return bool(a == b)
-        if set(a.keys) != set(b.keys) or len(a.children) != len(b.children):
-            return False
-        named = dict(zip(b.keys, b.children, strict=False))
-        return all(map(agree, a.children, map(named.get, a.keys) if named else b.children))
-
     numbered = trees.with_leaves(given, iter(range(len(leaves))))
-    return (tuple(inputs), tuple(fixed)) if agree(expected, numbered) else None
+    agrees = _agree(expected, numbered, leaves, inputs, fixed)
+    return (tuple(inputs), tuple(fixed)) if agrees else None
+
+
+def _agree(a: Outline, b: Any, leaves: Sequence[Any], inputs: list[int], fixed: list[int]) -> bool:
+    if isinstance(b, int):
+        (inputs if a is None else fixed).append(b)
+        return a is None or a == Fixed(leaves[b])
+    if not isinstance(a, Branch) or not isinstance(b, Branch):
+        return bool(a == b)
+    if set(a.keys) != set(b.keys) or len(a.children) != len(b.children):
+        return False
+    named = dict(zip(b.keys, b.children, strict=False))
+    pairs = zip(a.children, map(named.get, a.keys) if named else b.children, strict=True)
+    return all(_agree(x, y, leaves, inputs, fixed) for x, y in pairs)
 
 
 def fixed_leaves(

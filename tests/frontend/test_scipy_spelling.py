@@ -60,12 +60,12 @@ def test_rebinding_takes_effect_and_nothing_is_patched(monkeypatch, sample):
     np.testing.assert_allclose(compiled(x), sp.softmax(x * 3, 0), rtol=1e-5)
 
 
-def test_a_function_that_writes_globals_is_not_copied(sample):
+def test_in_a_function_that_writes_globals(traced, sample):
     def counting(x):
         global calls
         calls += 1
         return logsumexp(x)
 
-    with pytest.raises(foldry.UnsupportedError, match=r"foldry\.logsumexp"):
-        foldry.trace(counting, sample(3))
+    x = sample(3)
+    assert traced(counting, x) == pytest.approx(logsumexp(x))
     assert calls == 1

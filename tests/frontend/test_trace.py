@@ -4,11 +4,12 @@ import math
 import numpy as np
 import pytest
 
+from foldry import trees
 from foldry.errors import UnsupportedError
-from foldry.frontend.api.trace import is_leaf, trace, trace_hiding_sizes
+from foldry.frontend.api.trace import is_leaf, trace
 from foldry.frontend.numpy_ops.library import EAGER
 from foldry.frontend.tracing import recording
-from foldry.frontend.tracing.undoing import Start
+from foldry.frontend.tracing.capturing import capture
 from foldry.spec import Spec
 
 ROWS = Spec(("rows", 4), "float64")
@@ -200,6 +201,11 @@ def test_a_named_size_never_picks_a_branch(look):
         trace(look, ROWS)
 
 
+def trace_hiding_sizes(fn, *args, **kwargs):
+    leaves, outline = trees.flatten((args, kwargs), is_leaf)
+    return capture(fn, fn, outline, leaves, hides_sizes=True).graph
+
+
 def catches_a_mismatch(x):
     try:
         return x + np.ones((100, 4))
@@ -222,14 +228,15 @@ def catches_a_mismatch(x):
     ],
 )
 def test_hidden_sizes_stay_hidden(fn):
-    assert trace_hiding_sizes(Start([]), fn, (ROWS,), {}) is None
+    with pytest.raises(UnsupportedError, match="hidden size"):
+        trace_hiding_sizes(fn, ROWS)
 
 
 def test_one_graph_serves_every_hidden_size(run, sample):
     def fn(x, axis):
         return EAGER["softmax"](x, axis)[0] + x.argmax(axis) + np.diff(x, axis=0).max() + x.ndim
 
-    graph = trace_hiding_sizes(Start([]), fn, (ROWS,), {"axis": 0})
+    graph = trace_hiding_sizes(fn, ROWS, axis=0)
     for x in (sample((2, 4), "float64"), sample((9, 4), "float64")):
         np.testing.assert_allclose(run(graph, x, axis=0), run(trace(fn, x, 0), x, 0))
 

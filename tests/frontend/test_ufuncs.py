@@ -130,7 +130,7 @@ def test_conveniences(agrees, sample, fn, dtype):
         (lambda x: np.add.accumulate(x), "numpy.add.accumulate"),
         (lambda x: np.subtract.reduce(x), "numpy.subtract.reduce"),
         (lambda x: np.sin(x * 1j), "numpy.sin of complex"),
-        (lambda x: np.asfortranarray(x), "into a NumPy array"),
+        (lambda x: np.asarray_chkfinite(x), "numpy.asarray_chkfinite"),
         (lambda x: np.sqrt([x, x]), "numpy.stack"),
         (lambda x: np.linalg.norm((x.sum(), x.max())), "numpy.stack"),
         (lambda x: x if x.sum() > 0 else -x, "numpy.where"),

@@ -46,6 +46,7 @@ def selects(x):
         (x[high].mean(), np.std(x[high], ddof=1), x[high].min(), x[x > 99].sum(keepdims=True)),
         (x[rows].mean(0), x[rows].max(), x[rows].sum(1).var(), x[rows, 1].sum()),
         np.abs(x.max() * x[high] - (x * x)[high]).sum(),
+        (len(x[high]), x[rows].size, x[rows].shape[0], x[high][x[high] < 1].sum()),
     )
 
 
@@ -123,7 +124,7 @@ def test_a_write_to_a_named_axis_checks_its_index(sample):
 
 
 @pytest.mark.parametrize(
-    "fn", [lambda x: len(x[x > 0]), lambda x: x[x > 0] + x[x < 0], lambda x: x[x > 0] * x[0]]
+    "fn", [lambda x: x[x > 0][0], lambda x: x[x > 0] + x[x < 0], lambda x: x[x > 0] * x[0]]
 )
 def test_a_selection_never_shows_a_wrong_size(sample, fn):
     with pytest.raises(foldry.UnsupportedError, match="boolean mask"):
@@ -179,10 +180,14 @@ def test_a_number_that_does_not_fit_is_taken_as_numpy_takes_it(agrees, sample, f
 
 def test_ints_made_from_arrays_do_not_wrap(agrees, sample):
     agrees(lambda x: -(int(x.sum()) - 1000) * 2 / (1 + int(x.max())), sample((2, 3), "uint8"))
-    with pytest.raises(OverflowError, match="computed from an array"):
-        foldry.jit(lambda x: int(x.sum()) * 2**40)(np.array([2**40], "uint64"))
-    with pytest.raises(ValueError, match="cannot make an int"):
-        foldry.jit(lambda x: int(x.sum()))(np.array([2**63], "uint64"))
+    for fn, x, error, message in [
+        (lambda x: int(x.sum()) * 2**40, 2**40, OverflowError, "computed from an array"),
+        (lambda x: int(x.sum()), 2**63, ValueError, "cannot make an int"),
+    ]:
+        array = np.array([x], "uint64")
+        assert foldry.jit(fn)(array) == fn(array)
+        with pytest.raises(error, match=message):
+            foldry.jit(fn, strict=True)(array)
 
 
 @pytest.mark.parametrize("mode", ["full", "same", "valid"])

@@ -86,15 +86,21 @@ def test_empty(shape, repeated):
 
 def test_a_mask_is_never_ignored(matrix):
     masked = np.ma.masked_less(matrix, 0)
-    for fn in (foldry.jit(lambda x: x.sum()), foldry.compile(foldry.trace(np.sum, matrix))):
-        with pytest.raises(foldry.UnsupportedError, match="masked"):
+    for fn in (
+        foldry.sum,
+        foldry.jit(lambda x: x.sum()),
+        foldry.jit(lambda x: (matrix + x).sum() / 2),
+    ):
+        assert fn(masked) == pytest.approx(matrix[matrix >= 0].sum())
+    for fn in (foldry.jit(np.sum, strict=True), foldry.compile(foldry.trace(np.sum, matrix))):
+        with pytest.raises(foldry.UnsupportedError, match=r"[Mm]asked"):
             fn(masked)
     with pytest.raises(foldry.UnsupportedError, match="MaskedArray"):
-        foldry.jit(lambda x: (x + masked).sum())(matrix)
+        foldry.jit(lambda x: (x + masked).sum(), strict=True)(matrix)
 
 
-def test_results_share_memory_with_nothing(matrix):
-    views = foldry.jit(lambda x: (x, x, x[0], x.T))
+def test_strict_results_share_memory_with_nothing(matrix):
+    views = foldry.jit(lambda x: (x, x, x[0], x.T), strict=True)
     everything = [matrix, *views(matrix), *views(matrix), *views(matrix)]
     for number, x in enumerate(everything):
         assert x.flags.writeable

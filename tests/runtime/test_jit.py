@@ -152,8 +152,9 @@ def test_arrays_with_arithmetic_of_their_own(x):
             return NotImplemented
 
     assert foldry.sum(Labelled()) == 4
+    assert foldry.jit(lambda x: type(x))(Labelled()) is Labelled
     with pytest.raises(foldry.UnsupportedError, match="a Labelled as an argument"):
-        scaled(Labelled())
+        foldry.jit(np.sum, strict=True)(Labelled())
 
 
 class Picture:
@@ -189,8 +190,9 @@ def test_unhashable_arguments(x, repeated):
 
 
 def test_equal_frozen_options_share_a_trace(x):
-    graphs = foldry.jit(lambda x, options: (x * options.gain, id(options)))
-    assert graphs(x, Options(2.0))[1] == graphs(x, Options(2.0))[1]
+    fn = foldry.jit(lambda x, options: x.sum() * options.gain)
+    first = Options(2.0)
+    assert (fn(x, first), fn(x, Options(2.0)), fn.plans) == (8, 8, 1)
 
 
 def test_a_global_even_through_a_nested_jit(x, monkeypatch, repeated):
@@ -281,8 +283,7 @@ def test_a_list_that_holds_itself(x, repeated):
     xs = [x]
     repeated(first, xs)
     xs.append(xs)
-    with pytest.raises(RecursionError):
-        first(xs)
+    assert first(xs) == 4
 
 
 def test_a_repeated_call_runs_no_python(x, repeated):
@@ -351,12 +352,15 @@ def test_explain_runs_nothing_and_shows_the_schedule():
         (lambda x: foldry.sum(x, axis=1.0), TypeError, "integer"),
         (lambda x: foldry.sum(x, axes=1), TypeError, "axes"),
         (lambda x: foldry.argmax(x[:0]), ValueError, "empty|zero-size"),
-        (lambda x: foldry.sum(x.astype(str)), foldry.UnsupportedError, "type <U"),
-        (lambda x: foldry.sum(x.astype(object)), foldry.UnsupportedError, "type object"),
-        (lambda x: foldry.sum(x.astype("m8[s]")), foldry.UnsupportedError, "timedelta"),
+        (lambda x: foldry.sum(x.astype(str)), TypeError, "add"),
+        (lambda x: foldry.trace(np.sum, x.astype(object)), foldry.UnsupportedError, "type object"),
         (lambda x: foldry.jit(lambda a, b: a + b)(x, x.T), ValueError, r"\(50, ?70\).*\(70, ?50\)"),
         (lambda x: foldry.jit(lambda a: a & a)(x), TypeError, "bitwise_and"),
-        (lambda x: foldry.jit(lambda a: np.sort(a))(x), foldry.UnsupportedError, "test_jit.py"),
+        (
+            lambda x: foldry.jit(lambda a: np.sort(a), strict=True)(x),
+            foldry.UnsupportedError,
+            "test_jit.py",
+        ),
         (lambda x: foldry.jit(x), TypeError, "takes a function"),
         (lambda x: foldry.jit(np.sum, target="z80"), ValueError, "unknown target 'z80'"),
         (lambda x: foldry.set_num_threads(0), ValueError, "at least 1"),

@@ -44,6 +44,7 @@ def test_a_gradient_is_never_dropped(repeated):
         foldry.sum(x)
     with pytest.raises(foldry.UnsupportedError, match="gradient"):
         foldry.jit(lambda y: y * x)(torch.ones(40))
+    assert torch.equal(foldry.jit(lambda y: y * x.detach())(torch.ones(40)), torch.ones(40))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

@@ -84,7 +84,7 @@ class Reducer(ABC):
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:
-        return jit(self.reduce)
+        return jit(self.reduce, strict=True)
 
     def reduce(self, x: Any, axis: Any = None, keepdims: bool = False, where: Any = True) -> Any:
         """What a call does, on tracers."""

@@ -21,12 +21,12 @@ def lazy_call(
 ) -> Any:
     """What `fn` returns, with a Dask array for each array. Computes nothing."""
     leaves, outline = trees.flatten((args, kwargs), arrays.is_leaf)
-    leaves = list(map(_adopted, leaves))
+    leaves = list(map(adopted, leaves))
     args, kwargs = trees.unflatten(outline, iter(leaves))
     traced = trace(fn, *args, **kwargs)
     fixed = fixed_leaves(traced.interface.arguments, outline, leaves) or ()
     inputs = [x for number, x in enumerate(leaves) if number not in fixed]
-    inputs += map(_adopted, traced.captured)
+    inputs += map(adopted, traced.captured)
 
     def with_number(node: Node) -> Node:
         return graph.literal(inputs[node.attr], node.dtype) if node.op == "scalar" else node
@@ -36,8 +36,9 @@ def lazy_call(
     return trees.unflatten(traced.interface.results, iter(results))
 
 
-def _adopted(x: Any) -> Any:
+def adopted(x: Any) -> Any:
     if not arrays.is_lazy(x):
-        return arrays.adopt(x)
+        # Dask keeps it until `compute`, by when a tensor may have been resized.
+        return arrays.adopt(x).copy() if arrays.is_tensor(x) and x.is_cpu else arrays.adopt(x)
     array = da.asanyarray(x)
     return Unsized(array) if any(map(math.isnan, array.shape)) else array

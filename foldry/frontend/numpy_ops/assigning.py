@@ -89,6 +89,8 @@ def _assign_part(target: Tracer, given: list[Any], new: Tracer) -> None:
     if all(item is Ellipsis or item == slice(None) for item in given):
         assign(target, values)
         return
+    excess = sizes.product(target.dims) * bool(values.dims) - indexing.MOST_GATHERED
+    target.recording.hand_over("assigning to part of a large array", excess)
     covered, places, axes = ir.const(True, BOOL), [], iter(range(target.ndim))
     for item in indexing.fill_ellipsis(given, target.ndim):
         if item is None:

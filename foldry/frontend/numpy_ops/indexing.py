@@ -24,6 +24,9 @@ from foldry.frontend.tracing.tracer import Origin, Tracer, implements
 from foldry.runtime.program import Failure
 from foldry.sizes import Shape, Size
 
+# A kernel gathers one element at a time, so NumPy's copies are faster past this many.
+MOST_GATHERED = 2**14
+
 _EVERYTHING = slice(None)
 _NEGATIVE_SIZE = Failure("IndexError", "an index computed from a named size is negative")
 _OUTSIDE_SHAPE = Failure("ValueError", "an index is out of bounds for an array of that shape")
@@ -193,6 +196,8 @@ def _pick(x: Tracer, arrays: dict[int, Tracer], place: int) -> Tracer:
             f"shape mismatch: indexing arrays could not be broadcast together with shapes {shapes}"
         ) from None
     others = [axis for axis in range(x.ndim) if axis not in arrays]
+    row = sizes.product(x.dims[axis] for axis in others)
+    x.recording.hand_over("gathering whole rows", sizes.product(picked) * (row - 1) - MOST_GATHERED)
     before, after = others[:place], others[place:]
     shape = (*(x.dims[axis] for axis in before), *picked, *(x.dims[axis] for axis in after))
     indices = {axis: counter(shape, i) for i, axis in enumerate(before)}

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from foldry import sizes
 from foldry.compiler import graph, ir
 from foldry.compiler.ir import Node
 from foldry.compiler.reducers import pairwise
 from foldry.dtypes import BOOL, INT64
 from foldry.frontend.numpy_ops.folding import cast_first
-from foldry.frontend.numpy_ops.indexing import along, clamp, counter
+from foldry.frontend.numpy_ops.indexing import MOST_GATHERED, along, clamp, counter
 from foldry.frontend.numpy_ops.ufuncs import elementwise
 from foldry.frontend.numpy_ops.views import (
     at_least,
@@ -57,6 +58,9 @@ def _concatenate(
 
 def _join(arrays: Sequence[Tracer], axis: int) -> Tracer:
     shape = resized(arrays[0].dims, axis, sum(x.dims[axis] for x in arrays))
+    # Each element of the result reads every piece that is not a broadcast.
+    reads = sum(sizes.product(x.dims) != 1 for x in arrays) * sizes.product(shape)
+    arrays[0].recording.hand_over("joining large arrays", reads - MOST_GATHERED)
     indices = [counter(shape, other) for other in range(len(shape))]
     position = indices[axis]
     pieces = []

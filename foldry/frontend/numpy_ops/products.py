@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from foldry import sizes
 from foldry.errors import unsupported
 from foldry.frontend.numpy_ops import reductions
 from foldry.frontend.numpy_ops.folding import cast_first
@@ -18,6 +19,9 @@ from foldry.frontend.tracing.tracer import Tracer, implements
 from foldry.sizes import Size
 
 Labels = Sequence[Hashable]
+
+# BLAS is faster past this many multiplications for each element moved, unless they are few in all.
+_MOST_REUSE, _SMALL_PRODUCT = 2, 2**14
 
 
 def _contract(factors: Sequence[Tracer], labels: Sequence[Labels], kept: Labels) -> Tracer:
@@ -33,6 +37,12 @@ def _contract(factors: Sequence[Tracer], labels: Sequence[Labels], kept: Labels)
         product = product * factor
     if not summed:
         return product
+    if rest and dtype.char in "fdFD":
+        moved = sum(
+            sizes.product(x) for x in (product.dims[: len(kept)], *(x.dims for x in factors))
+        )
+        excess = sizes.product(product.dims) - _MOST_REUSE * moved - _SMALL_PRODUCT
+        product.recording.hand_over("a large matrix product", excess)
     return reductions.sum(product, tuple(range(len(kept), len(order))), dtype)
 
 

@@ -1,5 +1,6 @@
 """`x[mask]`. Its size depends on the data, so it is kept whole and reduced with `where=`."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -12,6 +13,7 @@ from foldry.dtypes import BOOL, DType
 from foldry.frontend.numpy_ops.ufuncs import fail_if_any
 from foldry.frontend.numpy_ops.views import expand_dims
 from foldry.frontend.tracing.operands import lift, ragged, working
+from foldry.frontend.tracing.scalars import Number
 from foldry.frontend.tracing.tracer import Ragged, Tracer
 from foldry.runtime.program import Failure
 
@@ -47,6 +49,9 @@ def _method(function: Any) -> Callable[..., Any]:
 
 class Selection(Ragged, NDArrayOperatorsMixin):
     """The leading axes of `values` stand for one, which has the elements where `mask` is true."""
+
+    device = Tracer.device
+    __array_namespace__ = Tracer.__array_namespace__
 
     def __init__(self, values: Tracer, mask: Tracer) -> None:
         self.values, self.mask, self.refusal = values, mask, ragged()
@@ -115,6 +120,27 @@ class Selection(Ragged, NDArrayOperatorsMixin):
             result = Tracer(result.dtype, parts)
         return result[(0,) * extra] if options.get("keepdims") else result
 
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return (self.length(), *self.values.shape[self.mask.ndim :])
+
+    @property
+    def size(self) -> Any:
+        width = math.prod(self.values.shape[self.mask.ndim :])
+        return Number(int, *(self.mask.sum() * width).parts)
+
+    def length(self) -> Number:
+        return Number(int, *self.mask.sum().parts)
+
+    def __getitem__(self, key: Any) -> "Selection":
+        if (
+            not isinstance(key, Selection)
+            or key.dtype != BOOL
+            or not key.is_by(self.mask, self.mask.ndim)
+        ):
+            raise ragged()
+        return Selection(self.values.copy(), self.mask & key.values)
+
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ragged()
 
@@ -123,7 +149,7 @@ class Selection(Ragged, NDArrayOperatorsMixin):
             raise ragged()
         raise AttributeError(f"a traced array has no attribute {name!r}")
 
-    __array__ = __bool__ = __len__ = __iter__ = __getitem__ = __setitem__ = _refuse
+    __array__ = __bool__ = __len__ = __iter__ = __setitem__ = _refuse
     __int__ = __float__ = __copy__ = _refuse
 
     sum, prod, mean, var, std = map(_method, (np.sum, np.prod, np.mean, np.var, np.std))

@@ -14,6 +14,7 @@ from foldry.compiler.graph import Source
 from foldry.compiler.ir import Node
 from foldry.errors import unsupported
 from foldry.frontend.tracing.aliasing import alias
+from foldry.frontend.tracing.layouts import memory_order
 from foldry.frontend.tracing.operands import check_broadcasts, lift
 from foldry.frontend.tracing.scalars import as_shape, shown
 from foldry.frontend.tracing.tracer import Origin, Tracer, implements
@@ -163,7 +164,13 @@ def _reshaped(x: Node, shape: Shape) -> Node:
 
 @implements(np.ravel)
 def ravel(a: Any, order: str = "C") -> Tracer:
-    return reshape(a, -1, order)
+    x = lift(a)
+    if order == "K":
+        axes = memory_order(x.parts[0], x.recording.orders)
+        if axes is None or (axes and x.recording.asked_orders) or "F" in x.recording.asked_orders:
+            raise unsupported("order='K' for an array whose layout is not known", "use order='C'")
+        x, order = permuted(x, axes) if axes else x, "C"
+    return reshape(x, -1, order)
 
 
 @implements(np.shape)

@@ -7,11 +7,11 @@ from foldry import sizes
 from foldry.compiler import ir
 from foldry.compiler.graph import Graph
 from foldry.errors import UnsupportedError
-from foldry.frontend.api.jit import shared_module
 from foldry.frontend.api.trace import trace
 from foldry.frontend.numpy_ops.views import permuted
 from foldry.frontend.torch import calling, layouts, operators, values
 from foldry.frontend.torch.regions import Region
+from foldry.frontend.tracing.fusing import shared_module
 from foldry.runtime.program import Program
 from foldry.targets.names import resolve
 

@@ -17,6 +17,8 @@ from foldry.frontend.tracing import recording
 from foldry.frontend.tracing.operands import cast, check_broadcasts, lift
 from foldry.frontend.tracing.tracer import Memory, Parts, Tracer
 
+WRITE = "writing into an argument or a NumPy array from a traced function"
+
 
 def alias(base: Tracer, view: Tracer) -> Tracer:
     """Note that NumPy may make `view` without copying `base`, and return it."""
@@ -38,9 +40,9 @@ def as_array(new: Tracer) -> Tracer:
 
 def writable(target: Any) -> Tracer:
     if not isinstance(target, Tracer) or (target.memory and not target.memory.writable):
-        recording.current().needs_stand_ins |= isinstance(target, np.ndarray)
+        recording.current().needs_constructors |= isinstance(target, np.ndarray)
         raise unsupported(
-            "writing into an argument or a NumPy array from a traced function",
+            WRITE,
             "return the new value, and write `a = a + b` for `a += b`, or start from a copy or "
             "from numpy.zeros_like(x, shape=...)",
         )

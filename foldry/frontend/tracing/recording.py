@@ -1,16 +1,18 @@
 """The state of one run of a function over tracers."""
 
+import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from foldry import sizes
 from foldry.compiler import graph, ir
 from foldry.compiler.ir import Node
-from foldry.errors import UnsupportedError, unsupported
+from foldry.errors import UnsupportedError, unsupported, users_line
+from foldry.frontend.tracing.layouts import Order, order_of
 from foldry.runtime.arrays import is_lazy, is_tensor, spec_of
 from foldry.runtime.program import Failure, Input
 from foldry.sizes import Size
@@ -20,52 +22,70 @@ _SMALLEST_HIDDEN_SIZE = 2
 
 
 class Retrace(BaseException):
-    """Abandons a run that needs what it was not told. No `except Exception` can swallow it."""
+    """Abandons work that needs what it was not told. No `except Exception` can swallow it."""
 
 
-class ChangedArrayError(UnsupportedError):
-    """No other way of tracing may be tried after this, since it would miss the old values."""
+class Handover(NamedTuple):
+    """An operation that NumPy does faster than a kernel, or more exactly, if `excess` is over 0."""
+
+    cause: str
+    place: str
+    excess: Size
 
 
 class Recording:
-    def __init__(self, hides_sizes: bool, has_stand_ins: bool, spoilt: Sequence[Any]) -> None:
-        """`spoilt` are arrays that an earlier run changed, and that this one must not read."""
-        self.hides_sizes = hides_sizes
-        self.has_stand_ins = has_stand_ins  # whether the likes of numpy.zeros give tracers
-        self.names_stand_ins = False  # whether the function calls any of those
-        self.needs_stand_ins = False  # whether it was refused for something that they might mend
+    """A context manager, within which operations on tracers add to this."""
+
+    def __init__(self, *, hides_sizes: bool = False, is_exact: bool = False) -> None:
+        """If it `is_exact`, Python's numbers must behave as Python's, and not as a kernel's."""
+        self.hides_sizes, self.is_exact = hides_sizes, is_exact
         self.inputs: list[Input] = []
         self.captured: list[Any] = []
-        self.operations = 0
-        # Why the run was abandoned. Kept here, since NumPy's C code may drop an exception.
+        self.numbers: dict[int, Any] = {}  # the values of the inputs that are passed by value
+        self.orders: dict[int, Order] = {}  # and the layouts of the others
+        self.tracers: list[weakref.ref[Any]] = []
+        self.handovers: list[Handover] = []
+        self.rehearsals: list[Callable[[Sequence[Any]], Any]] = []  # of arithmetic that may raise
+        self.asked_orders: set[str] = set()  # as by `copy()`, or `order="F"`
+        self.callee = ""  # the function without a traced form that is being given a tracer
+        # Why work was abandoned. Kept here, since NumPy's C code may drop an exception.
         self.needed_inputs: set[int] = set()
+        self.needs_values: UnsupportedError | None = None  # to raise if they cannot be had
         self.needs_sizes = False
+        self.needs_constructors = False  # the likes of numpy.zeros must give tracers
         self._captures: dict[int, tuple[Node, ...]] = {}  # by the array's id, like the next
         self._watches: dict[int, Callable[[], bool]] = {}
-        self._spoilt = spoilt
 
-    @property
-    def abandoned(self) -> bool:
-        return self.needs_sizes or bool(self.needed_inputs)
+    def __enter__(self) -> "Recording":
+        self._token = ACTIVE.set(self)
+        return self
 
-    @property
-    def may_gain_by_stand_ins(self) -> bool:
-        return self.names_stand_ins and self.needs_stand_ins and not self.has_stand_ins
+    def __exit__(self, *exception: Any) -> None:
+        ACTIVE.reset(self._token)
+        # Kernels run after the function has ended, and would see only an array's last values.
+        if any(map(self._is_changed, self.captured)):
+            raise self._refuse_change()
+
+    def hand_over(self, cause: str, excess: Size = 1) -> None:
+        if not isinstance(excess, int) or excess > 0:
+            self.handovers.append(Handover(cause, users_line(), excess))
 
     def array(self, name: str, example: Any) -> tuple[Node, ...]:
         """Add an input for an array, or for a Spec."""
         self.inputs.append(Input(name, spec_of(example)))
+        self.orders[len(self.inputs) - 1] = order_of(example)
         return graph.array_input(len(self.inputs) - 1, self.inputs[-1].spec)
 
     def number(self, name: str, example: Any) -> Node:
         """Add an input that is passed by value."""
         self.inputs.append(Input(name, spec_of(np.asarray(example)), by_value=True))
+        self.numbers[len(self.inputs) - 1] = example
         return graph.scalar_input(len(self.inputs) - 1, self.inputs[-1].spec.dtype)
 
     def capture(self, array: Any, *, may_change: bool = True) -> tuple[Node, ...]:
         """The input for an array from the function's surroundings, which every call reads anew."""
-        if self._is_changed(array) or any(_overlap(array, x) for x in self._spoilt):
-            raise self.refuse_change()
+        if self._is_changed(array):
+            raise self._refuse_change()
         if id(array) not in self._captures:
             self._captures[id(array)] = self.array(f"captured array {len(self.captured)}", array)
             self.captured.append(array)
@@ -73,27 +93,23 @@ class Recording:
                 self._watches[id(array)] = watch
         return self._captures[id(array)]
 
-    def changed_arrays(self) -> list[Any]:
-        """Kernels run after the function has ended, and would see only their last values."""
-        return [x for x in self.captured if self._is_changed(x)]
-
     def _is_changed(self, array: Any) -> bool:
         return id(array) in self._watches and self._watches[id(array)]()
 
-    def refuse_change(self) -> ChangedArrayError:
-        self.needs_stand_ins = True  # numpy.zeros may have made it
+    def _refuse_change(self) -> UnsupportedError:
+        self.needs_constructors = True  # numpy.zeros may have made it
         what = "changing a NumPy array or a tensor after a traced operation has read it"
-        return ChangedArrayError(*unsupported(what, "give the operation a copy").args)
+        return unsupported(what, "give the operation a copy")
 
     def demand_value(self, nodes: tuple[Node, ...], what: str, advice: str) -> NoReturn:
-        """Start again with the numbers that `nodes` are computed from, if that is all it takes."""
+        """Try again with the numbers that `nodes` are computed from, if that is all it takes."""
         if ACTIVE.get() is not self:
             raise escaped()
         below = ir.walk(nodes)
-        numbers = {node.attr for node in below if node.op == "scalar"}
-        if not numbers or any(node.op == "input" for node in below):
+        if any(node.op == "input" for node in below):
             raise unsupported(what, advice)
-        self.needed_inputs |= numbers
+        self.needed_inputs |= {node.attr for node in below if node.op == "scalar"}
+        self.needs_values = unsupported(what, advice)
         raise Retrace
 
     def reveal(self, size: Size) -> None:
@@ -151,13 +167,6 @@ def _checksum(array: Any) -> int:
     for chunk in np.nditer(np.asarray(array), ["external_loop", "buffered", "zerosize_ok"]):
         checksum = zlib.crc32(np.asarray(chunk).tobytes(), checksum)
     return checksum
-
-
-def _overlap(a: Any, b: Any) -> bool:
-    """Only NumPy's arrays can be asked. Any two of another kind may share memory."""
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-        return np.may_share_memory(a, b)
-    return type(a) is type(b)
 
 
 ACTIVE: ContextVar[Recording | None] = ContextVar("recording", default=None)

@@ -1,7 +1,7 @@
 """Tracers that stand for numbers: scalar arguments, and sizes that were given by name."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,7 +19,10 @@ from foldry.runtime.program import Failure
 from foldry.sizes import Shape, Size
 
 # Python's floats and NumPy's agree on these, wherever Python's give a float at all.
-_FLOAT_OPERATORS = {np.add, np.subtract, np.multiply, np.divide, np.power, np.negative, np.abs}
+_FLOAT_OPERATORS: dict[np.ufunc, Callable[..., Any]] = {
+    np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul, np.abs: abs,
+    np.divide: operator.truediv, np.power: operator.pow, np.negative: operator.neg,
+}  # fmt: skip
 _INT_OPERATORS = {np.add, np.subtract, np.multiply, np.negative, np.abs}
 _LARGEST_INT = 2.0**62  # short enough of int64's limit that a rounded estimate can tell
 _OVERFLOW = Failure("OverflowError", "a Python int computed from an array has reached 2**62")
@@ -37,11 +40,13 @@ _SIZE_OPERATORS: dict[np.ufunc, Callable[..., Size]] = {
 class Number(Tracer):
     """A Python or NumPy scalar. What only its value can answer is traced again with the value."""
 
-    __slots__ = ("kind", "weak_type")
+    __slots__ = ("in_python", "kind", "weak_type")
 
     def __init__(self, kind: type, node: Node) -> None:
         super().__init__(node.dtype, (ir.cast(node, working(node.dtype)),))
         self.kind = kind
+        # Computes it from a call's inputs, if they are all that it depends on.
+        self.in_python: Callable[[Sequence[Any]], Any] | None = None
         self.weak_type = kind if kind in PYTHON_NUMBERS else None
 
     @property  # type: ignore[misc]
@@ -65,10 +70,30 @@ class Number(Tracer):
         is_float = ufunc is np.divide or any(type_of(x) is float for x in operands)
         if ufunc not in _FLOAT_OPERATORS or not is_float or complex in map(type, operands):
             self.demand_value(f"numpy.{ufunc.__name__} of this Python number")
-        return Number(float, *super()._operate(ufunc, *operands).parts)
+        result = Number(float, *super()._operate(ufunc, *operands).parts)
+        if self.recording.is_exact:
+            self._rehearse(result, _FLOAT_OPERATORS[ufunc], operands)
+        return result
+
+    def _rehearse(self, result: "Number", operation: Any, operands: tuple[Any, ...]) -> None:
+        """Python raises where a kernel gives an infinity, so each call tries those steps first."""
+        if operation is operator.pow and not isinstance(operands[1], int):  # it may be complex
+            self.demand_value("this power of a Python number")
+        getters = [x.in_python if isinstance(x, Number) else lambda _, x=x: x for x in operands]
+        if known := [getter for getter in getters if getter is not None] * all(getters):
+            result.in_python = lambda inputs: operation(*[get(inputs) for get in known])
+        divides = operation is operator.truediv
+        if operation is operator.pow or (
+            divides and (isinstance(operands[1], Number) or not operands[1])
+        ):
+            if result.in_python:
+                self.recording.rehearsals.append(result.in_python)
+            else:
+                self.recording.hand_over("Python's arithmetic on a number from an array")
 
     def _whole_arithmetic(self, ufunc: np.ufunc, operands: tuple[Any, ...]) -> Tracer:
         """Python's ints do not wrap, so a result that an int64 may not hold is an error."""
+        self.recording.hand_over("Python's arithmetic on a number from an array")
         (result,) = super()._operate(ufunc, *operands).parts
         estimate = super()._operate(ufunc, *(promote(x, FLOAT64) for x in operands))
         (too_large,) = (abs(estimate) >= _LARGEST_INT).parts

@@ -23,14 +23,17 @@ from foldry.sizes import Shape
 Parts: TypeAlias = tuple[Node, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+BRANCH = "branching on the values of a traced array"
+TO_NUMBER = "turning a traced array into Python numbers"
+
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
 
 def implements(*originals: Any) -> Callable[[Function], Function]:
     """Make the decorated function what these NumPy functions do when they are given a tracer."""
 
     def register(function: Function) -> Function:
-        _IMPLEMENTATIONS.update(dict.fromkeys(originals, function))
+        IMPLEMENTATIONS.update(dict.fromkeys(originals, function))
         return function
 
     return register
@@ -38,7 +41,7 @@ def implements(*originals: Any) -> Callable[[Function], Function]:
 
 def _dispatch(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
-        return _IMPLEMENTATIONS[original](*args, **kwargs)
+        return IMPLEMENTATIONS[original](*args, **kwargs)
     except Exception:
         # A hidden size may be the cause, so user code that catches this must not shape the graph.
         recording.current().distrust_hidden_sizes()
@@ -78,8 +81,8 @@ def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[[Tracer, Any], Tracer], ...]:
 
 def _needs_value(what: str, advice: str = "") -> Callable[..., NoReturn]:
     def method(self: Tracer, /, *args: Any, **kwargs: Any) -> NoReturn:
-        self.recording.needs_stand_ins = True
-        self.demand_value(what, advice)
+        self.recording.needs_constructors = True
+        self.demand_value(self.recording.callee or what, "" if self.recording.callee else advice)
 
     return method
 
@@ -99,7 +102,7 @@ class Origin(NamedTuple):
 
 
 class Ragged:
-    """An operand whose size depends on the data. Tracers leave their operations with it to it."""
+    """An operand whose size depends on the data. It handles its own operations with tracers."""
 
     refusal: Exception  # for returning it: names the line that made it
 
@@ -109,6 +112,7 @@ class Tracer:
 
     __slots__ = ("__weakref__", "dtype", "memory", "origin", "parts", "recording")
     __array_priority__ = 1000
+    device = "cpu"  # what NumPy's `device=` takes. Kernels run where the arrays really are.
 
     weak_type: type | None = None  # int or float, in a stand-in for a Python number
 
@@ -117,8 +121,8 @@ class Tracer:
         self.memory: Memory | None = None
         self.origin: Origin | None = None
         self.recording = recording.current()
-        self.recording.operations += 1
-        if self.recording.operations > recording.MAX_NODES:
+        self.recording.tracers.append(weakref.ref(self))
+        if len(self.recording.tracers) > recording.MAX_NODES:
             raise recording.too_large()
 
     @property
@@ -158,14 +162,17 @@ class Tracer:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if any(isinstance(x, Ragged) for x in inputs):
             return NotImplemented
-        if getattr(np.ufunc, method) not in _IMPLEMENTATIONS:
+        if getattr(np.ufunc, method) not in IMPLEMENTATIONS:
             raise unsupported(f"numpy.{ufunc.__name__}.{method}")
         return _dispatch(getattr(np.ufunc, method), ufunc, *inputs, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function not in _IMPLEMENTATIONS:
+        if function not in IMPLEMENTATIONS:
             self.demand_value(f"{function.__module__}.{function.__name__}")
         return _dispatch(function, *args, **kwargs)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
 
     def __getattr__(self, name: str) -> Any:
         if name == "parts":  # taken away by a write to an alias
@@ -182,6 +189,7 @@ class Tracer:
 
     def __repr__(self) -> str:
         self.recording.distrust_hidden_sizes()
+        self.recording.hand_over("formatting an array")
         return f"Tracer({self.dtype.name}{list(self.dims)})"
 
     def __len__(self) -> int:
@@ -213,17 +221,11 @@ class Tracer:
         """Unlike the function, NumPy's method gives a real array itself."""
         return self._operate(np.conjugate, self) if self.dtype.kind == "c" else self
 
-    __bool__ = _needs_value("branching on the values of a traced array", "use numpy.where")
+    __bool__ = _needs_value(BRANCH, "use numpy.where")
     __int__ = __index__ = __float__ = __complex__ = tolist = _needs_value(
-        "turning a traced array into Python numbers", "return it, and convert the result"
+        TO_NUMBER, "return it, and convert the result"
     )
-    __array__ = _needs_value(
-        "turning a traced array into a NumPy array",
-        "leave out numpy.asarray, join lists with numpy.stack, write numpy.take(table, i) for "
-        "table[i] and x.astype(t) for t(x), make an array to fill with numpy.zeros_like(x, "
-        "shape=...), and import SciPy's softmax family at the top of the file or use "
-        "foldry.logsumexp, foldry.softmax and foldry.log_softmax",
-    )
+    __array__ = _needs_value("turning a traced array into a NumPy array")
 
     __add__, __radd__, __iadd__ = _arithmetic(np.add)
     __sub__, __rsub__, __isub__ = _arithmetic(np.subtract)

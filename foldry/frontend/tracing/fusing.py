@@ -1,0 +1,168 @@
+"""Traces, compiles and launches a pure function the first time it meets each kind of call."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from foldry import pipeline, sizes, trees
+from foldry.compiler.graph import Graph
+from foldry.errors import unsupported
+from foldry.frontend.tracing.capturing import Captured, capture
+from foldry.frontend.tracing.layouts import Kind, order_of
+from foldry.frontend.tracing.recording import ACTIVE, Handover, is_tracing
+from foldry.runtime import arrays
+from foldry.runtime.cpu import Host
+from foldry.runtime.dispatch import Dispatcher, Memo, Prepared, sort_leaves
+from foldry.runtime.geometry import SHORT
+from foldry.runtime.module import Module
+from foldry.targets.names import resolve
+from foldry.targets.target import Target
+from foldry.trees import Branch, Outline
+
+
+class Traced(NamedTuple):
+    """All that later calls need of a trace. It holds nothing of the user's."""
+
+    graph: Graph
+    inputs: tuple[int, ...]  # which of the call's leaves the graph takes
+    fixed: tuple[int, ...]  # and which it has the values of
+    captured: Sequence[Any]
+    holds: Callable[[], bool] | None
+    handovers: Sequence[Handover]
+    rehearsals: Sequence[Callable[[Sequence[Any]], Any]]
+    conversions: Sequence[Callable[[Any], Any] | None]
+
+
+class Fused(Dispatcher):
+    """A function of tracers that runs as kernels, on the device that its arrays are on."""
+
+    _bypass = ACTIVE
+    is_pure = True
+
+    def __init__(
+        self, fn: Callable[..., Any], target: str | None = None, strict: bool = True
+    ) -> None:
+        """Unless it is `strict`, a call that NumPy would do better raises `UnsupportedError`."""
+        super().__init__()
+        self._fn, self._target, self._strict = fn, target, strict
+        self._for_any_size = Memo[Traced | bool]()  # False if it looks at its sizes
+        self.plans = 0
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        """What a call with these arguments fuses, and how it is scheduled."""
+        leaves, outline = trees.flatten((args, kwargs), arrays.is_leaf)
+        adopted = list(map(arrays.adopt, leaves))
+        traced = self._capture(outline, list(_kinds(adopted, None)), hides_sizes=False)
+        return self._explained(traced, adopted)
+
+    def _explained(self, traced: Traced, adopted: list[Any]) -> str:
+        module = pipeline.lazy_module(traced.graph, self._target_for(adopted, traced, {}))
+        module.plan([*map(adopted.__getitem__, traced.inputs), *map(arrays.adopt, traced.captured)])
+        return module.explain()
+
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._fn(*args, **kwargs) if is_tracing() else super()._dispatch(args, kwargs)
+
+    def _capture(self, outline: Outline, kinds: list[Any], *, hides_sizes: bool) -> Traced:
+        return kept(
+            capture(self._fn, self._fn, outline, kinds, hides_sizes=hides_sizes), outline, kinds
+        )
+
+    def _prepare(self, outline: Outline, leaves: list[Any], adopted: list[Any]) -> Prepared:
+        self.plans += 1
+        names: dict[int, str] = {}
+        kinds = list(_kinds(adopted, names))
+        key = (outline, *(arrays.signature(x) if arrays.is_number(x) else x for x in kinds))
+        traced = self._for_any_size.get(key, leaves)
+        if traced is None or (isinstance(traced, Traced) and traced.holds and not traced.holds()):
+            try:
+                traced = self._capture(outline, kinds, hides_sizes=bool(names))
+            except Exception as error:  # a real one comes up again, without the hidden names
+                if not names or getattr(error, "is_final", False):
+                    raise
+                traced = False
+            self._for_any_size.put(key, traced, leaves, getattr(traced, "fixed", ()))
+        if not isinstance(traced, Traced):
+            traced = self._capture(outline, list(_kinds(adopted, None)), hides_sizes=False)
+        return self._bound(traced, leaves, adopted, {name: n for n, name in names.items()})
+
+    def _bound(
+        self, traced: Traced, leaves: list[Any], adopted: list[Any], named: dict[str, int]
+    ) -> Prepared:
+        module = _module(traced.graph, self._target_for(adopted, traced, named))
+        inputs = [leaves[number] for number in traced.inputs]
+        launch = module.bind(inputs, traced.captured)
+        gives_numpy = not any(
+            arrays.is_tensor(x) or type(y) is arrays.DeviceArray
+            for x, y in zip(leaves, adopted, strict=True)
+        )
+        conversions = traced.conversions if gives_numpy and any(traced.conversions) else ()
+        if conversions or traced.rehearsals:
+            launch = functools.partial(_as_python, launch, traced.rehearsals, conversions)
+        return Prepared(launch, traced.inputs, traced.fixed, traced.holds)
+
+    def _target_for(self, adopted: list[Any], traced: Traced, named: dict[str, int]) -> Target:
+        inputs = (*adopted, *map(arrays.adopt, traced.captured))
+        on_gpu = any(type(x) is arrays.DeviceArray for x in inputs)
+        target = resolve(self._target or ("cuda" if on_gpu else "cpu"))
+        if not self._strict and isinstance(target.device, Host):
+            for cause, place, excess in traced.handovers:
+                if sizes.evaluate(excess, named) > 0:
+                    raise unsupported(cause, place=place)
+        return target
+
+
+def kept(captured: Captured, outline: Outline, leaves: list[Any]) -> Traced:
+    graph, recording, conversions = captured
+    sorted_leaves = sort_leaves(graph.interface.arguments, outline, leaves)
+    assert sorted_leaves is not None
+    inputs, fixed = sorted_leaves
+    notes = recording.handovers, recording.rehearsals, conversions * recording.is_exact
+    return Traced(_anonymous(graph), inputs, fixed, graph.captured, None, *notes)
+
+
+def shared_module(graph: Graph, target: Target) -> Module:
+    """Tracing again mostly gives a graph that has been seen, which need not be fused again."""
+    return _module(_anonymous(graph), target)
+
+
+def _anonymous(graph: Graph) -> Graph:
+    """Without the user's objects and arrays, which a cache would keep alive."""
+    passed = Branch(tuple, (), (None,) * len(graph.interface.passed(len(graph.captured))))
+    arguments = Branch(tuple, (), (passed, Branch(dict, (), ())))
+    return Graph(dataclasses.replace(graph.interface, arguments=arguments), graph.outputs)
+
+
+_module = functools.lru_cache(maxsize=256)(pipeline.lazy_module)
+
+
+def _as_python(
+    launch: Any, rehearsals: Sequence[Any], conversions: Sequence[Any], *inputs: Any
+) -> Any:
+    for rehearse in rehearsals:
+        rehearse(inputs)
+    result = launch(*inputs)
+    if not conversions:
+        return result
+    if not isinstance(result, tuple | list | dict):
+        return conversions[0](result)
+    results, outline = trees.flatten(result, lambda x: hasattr(x, "ndim"))
+    pairs = zip(conversions, results, strict=True)
+    return trees.unflatten(outline, (convert(x) if convert else x for convert, x in pairs))
+
+
+def _kinds(adopted: list[Any], names: dict[int, str] | None) -> Iterator[Any]:
+    """With `names`, each long size gets one, so that one trace serves many."""
+    for x in adopted:
+        if arrays.is_number(x):
+            yield x
+        else:
+            layout = arrays.layout_of(x)
+            shape = tuple(
+                n
+                if names is None or n <= SHORT
+                else sizes.symbol(names.setdefault(n, f"n{len(names)}"))
+                for n in layout.shape
+            )
+            yield Kind(shape, layout.dtype, order_of(layout))

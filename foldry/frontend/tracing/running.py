@@ -1,0 +1,270 @@
+"""One real run of a function, in which work on large arrays waits until its values are needed.
+
+A lazy array lives only in the locals and on the stack of rewritten code. It is given its value
+before anything else sees it, and before anything that may write to the memory that it reads.
+"""
+
+import functools
+import inspect
+import itertools
+import operator
+import sys
+import traceback
+from collections.abc import Sequence
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from foldry.dtypes import HALVES
+from foldry.errors import HOME, is_library, package_of
+from foldry.frontend.numpy_ops.stand_ins import has_traced_form
+from foldry.frontend.tracing import hazards, lazy
+from foldry.frontend.tracing.aliasing import WRITE
+from foldry.frontend.tracing.lazy import ARRAYS, DEFERRING, Deferred, Holding, Lazy, Method, Walk
+from foldry.frontend.tracing.pending import Pending
+from foldry.frontend.tracing.rewriting import ITERATION, NOT_IN_PLACE, OPERATIONS, rewritten
+from foldry.frontend.tracing.routing import Call, Router, Thunk, name_of, unbound
+from foldry.frontend.tracing.steps import Outcome
+from foldry.frontend.tracing.tracer import BRANCH
+from foldry.runtime import arrays
+
+MOST_PENDING, MOST_PENDING_IN_A_LOOP = 96, 8  # operations in one batch
+MOST_OUTCOMES = 512  # distinct ones in a run, since each is traced when it is first met
+# Roughly, in nanoseconds: to route, to record, and the loss at which loops are left to Python.
+_ROUTING, _RECORDING, _PATIENCE = 500, 4_000, 20_000_000
+
+_WATCHED = DEFERRING | ARRAYS
+_UNKNOWN, _READS, _WRITES = Outcome(), Outcome(only_reads=True), Outcome(cause=WRITE)
+_ACCESSES = {id(getattr): _READS, id(operator.getitem): _READS, id(operator.setitem): _WRITES}
+_NORMS = ("norm", "vector_norm", "log_softmax")
+
+
+class Run(Router):
+    def __init__(self, target: str | None, useful: set[CodeType], is_survey: bool) -> None:
+        """Only `useful` functions are followed, except in a survey, which adds to them."""
+        self.pending, self.useful, self.is_survey = Pending(target), useful, is_survey
+        self.cost, self.is_spent = 0, False
+        self._outcomes: set[int] = set()
+
+    def run(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        callee, given, keywords = unbound(fn, args, kwargs)
+        copy = self.routed(callee) if _can_follow(callee) else None
+        result = copy(*given, **keywords) if copy else self.call(fn, *args, **kwargs)()
+        return self._real("", (result,))[0]
+
+    def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Thunk:
+        self.cost += _ROUTING
+        if fn is operator.call and args:
+            fn, args = args[0], args[1:]
+        elif fn is getattr and type(args[0]) is ModuleType:
+            return functools.partial(fn, *args)
+        plain: Call = fn, args, kwargs
+        if type(fn) is Method:
+            kind = list if type(fn.source) is Holding else type(lazy.example(fn.source))
+            fn, args = getattr(kind, fn.name), (fn.source, *args)
+        elif id(fn) not in OPERATIONS:
+            inlines = not DEFERRING.isdisjoint(map(type, args))  # or else it may be replayed
+            fn, args, kwargs = unbound(fn, args, kwargs, inlines=inlines)
+        values = (*args, *kwargs.values()) if kwargs else args
+        if type(fn) is FunctionType and self._follows(fn, values) and (copy := self.routed(fn)):
+            return functools.partial(copy, *args, **kwargs)
+        if _WATCHED.isdisjoint(map(type, values)):
+            if self.pending:
+                return self._in_python(plain, fn, values, _ACCESSES.get(id(fn), _UNKNOWN))
+            return functools.partial(plain[0], *plain[1], **plain[2])
+        if not DEFERRING.isdisjoint(map(type, values)) and (thunk := lazy.peek(fn, args, kwargs)):
+            return thunk
+        outcome, operands = self._look_up(fn, args, kwargs, values)
+        thunk = self._record(outcome, operands) if outcome.step else None
+        return thunk or self._in_python(plain, fn, values, outcome)
+
+    def spread(self, _: Any, fn: Any, args: Any, kwargs: Any = None) -> Thunk:
+        return super().spread(_, fn, tuple(args) if type(args) is Holding else args, kwargs)
+
+    def use(self, cause: str, *values: Any) -> tuple[Any, ...]:
+        if not DEFERRING.isdisjoint(map(type, values)):
+            if cause in (BRANCH, ITERATION) and type(values[0]) in (Holding, Walk):
+                return values
+            values = self._real(cause, values)
+        if self.pending and not all(map(hazards.is_inert, values)):
+            self.pending.compute(self.pending, f"the code of a {type(values[0]).__name__}")
+        return values[::-1]
+
+    def keep(self, *values: Any) -> tuple[Any, ...]:
+        if DEFERRING.isdisjoint(map(type, values)):
+            return values[::-1]
+        return self._real("keeping an array in a container, a closure or a global", values)[::-1]
+
+    def pack(self, new: Any) -> Any:
+        if type(new) is dict:
+            return dict(zip(new, self.keep(*new.values())[::-1], strict=True))
+        return new if type(new) is tuple and DEFERRING.isdisjoint(map(type, new)) else Holding(new)
+
+    def release(self, x: Any) -> Any:
+        """What a local holds after its last use, so that no value is stored on its account."""
+        return x.deferred if type(x) is Lazy else None
+
+    def turn(self, _: None) -> bool:
+        self.cost += _ROUTING
+        self.is_spent |= self.cost - self.pending.gain > _PATIENCE
+        if self.pending and (self.is_spent or self.pending.length >= MOST_PENDING_IN_A_LOOP):
+            self.pending.compute(self.pending, "the next turn of a loop")
+        return self.is_spent
+
+    def _follows(self, fn: Any, values: Sequence[Any]) -> bool:
+        if self.is_spent or is_library(fn) or not _can_follow(fn):
+            return False
+        if self.is_survey and not self.pending:
+            if package_of(fn) != HOME.get() and not any(map(_holds_array, values)):
+                return False
+        elif (code := rewritten(fn.__code__)) and self.pending:
+            self.useful.add(code)
+        elif code not in self.useful:
+            return False
+        # Recursion is not followed, since a routed call takes more of the C stack.
+        return sys._getframe(2).f_code.co_qualname != fn.__code__.co_qualname or bool(self.pending)
+
+    def _look_up(self, fn: Any, args: Any, kwargs: Any, values: Any) -> tuple[Outcome, list[Any]]:
+        """Does so only if the call may be worth recording, or its effect on memory matters."""
+        if not has_traced_form(fn):
+            return _UNKNOWN, []
+        if id(fn) in _ACCESSES and not lazy.is_waiting(args[0]) and not _selects(fn, args):
+            return _ACCESSES[id(fn)], []
+        if fn in NOT_IN_PLACE and _is_number(args[0]):
+            fn = NOT_IN_PLACE[fn]
+        known = (
+            [x for x in map(lazy.example, values) if type(x) in ARRAYS] if not self.pending else []
+        )
+        if self.is_spent or not (self.pending or (known and self._may_gain(fn, known))):
+            return _UNKNOWN, []
+        self.cost += _RECORDING
+        return lazy.look_up(fn, args, kwargs)
+
+    def _may_gain(self, fn: Any, known: list[Any]) -> bool:
+        a, b, large = known[0], known[-1], self.pending.large
+        may_grow = getattr(fn, "__name__", "") == "outer" or (
+            a.shape != b.shape and a.ndim + b.ndim > 2
+        )
+        if may_grow and a.size * b.size >= large:
+            return True
+        return any(x.size >= large or _is_delicate(fn, x.dtype) for x in known)
+
+    def _record(self, outcome: Outcome, operands: list[Any]) -> Thunk | None:
+        step, pending = outcome.step, self.pending
+        assert step is not None
+        inner = [x.deferred if type(x) is Lazy else x for x in operands]
+        waiting = [x for x in inner if type(x) is Deferred]
+        is_delicate = outcome.reduces and _is_delicate(step.fn, outcome.kind.dtype)
+        is_worth = outcome.size >= pending.large and (
+            outcome.traffic or outcome.kind.dtype.char in "fF"
+        )
+        masks = {id(x.mask): x.mask for x in waiting if x.outcome.kind.mask_rank}
+        if not (waiting or is_worth or is_delicate) or len(masks) > 1 or hazards.raises_on_errors():
+            return None
+        self._outcomes.add(id(outcome))
+        self.is_spent |= len(self._outcomes) > MOST_OUTCOMES
+        place = outcome.viewed if step.written is None else step.written
+        if place is not None:
+            # NumPy makes the views of real arrays, and the writes that another array may see.
+            base, is_write = inner[place], step.written is not None
+            if type(base) is not Deferred or (is_write and (base.is_viewed or base.is_derived)):
+                return None
+            if not is_write and outcome.is_operand:
+                return functools.partial(_itself, operands[place])
+            base.is_viewed = not is_write
+        if self.is_survey:
+            self.useful.update(frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+        pending.is_delicate |= is_delicate
+        pending.length = pending.length + 1 if pending else 1
+        mask = (
+            masks.popitem()[1]
+            if outcome.keeps_mask
+            else inner[-1]
+            if outcome.kind.mask_rank
+            else None
+        )
+        result: Any = (new := Lazy(Deferred(outcome, inner, mask, is_delicate), pending))
+        if step.written is not None:  # the array stays, and its old operation leaves with `new`
+            target = operands[step.written]
+            new.deferred, target.deferred = target.deferred, new.deferred
+            new, result = target, target if outcome.is_operand else None
+        if outcome.cause or pending.length > MOST_PENDING:
+            return functools.partial(self._hurry, new, result, outcome.cause)
+        return functools.partial(_itself, result)
+
+    def _hurry(self, x: Lazy, result: Any, cause: str) -> Any:
+        """Runs once the operands have left the stack, so that they are not stored."""
+        self.pending.compute([x.deferred] if cause else self.pending, cause or "a long expression")
+        return lazy.value_of(result)
+
+    def _in_python(self, plain: Call, fn: Any, values: Any, outcome: Outcome) -> Thunk:
+        (original, args, kwargs), pending = plain, self.pending
+        cause = "" if pending.breaks is None else outcome.cause or name_of(fn)
+        if outcome.cause and pending.breaks is not None and not any(lazy.waiting_in(values)):
+            pending.note_break(cause * any(_size(x) >= max(pending.large, 2) for x in values))
+        if not DEFERRING.isdisjoint(map(type, values)):
+            values = self._real(cause, values)
+            original, args = lazy.value_of(original), tuple(map(lazy.value_of, args))
+            kwargs = {name: lazy.value_of(x) for name, x in kwargs.items()}
+        if pending:
+            if (reached := hazards.reached_by(fn, values)) is None:
+                pending.compute(pending, cause)
+            elif reached and not outcome.only_reads:
+                pending.compute(
+                    pending.reading(reached[: 1 if outcome is _WRITES else None]), cause
+                )
+        return functools.partial(original, *args, **kwargs)
+
+    def _real(self, cause: str, values: Sequence[Any]) -> tuple[Any, ...]:
+        """The values as Python has them. Those that are missing are computed together."""
+        self.pending.compute(lazy.waiting_in(values), cause)
+        return tuple(map(lazy.value_of, values))
+
+
+class RunOnViews(Run):
+    """For tensors that come as NumPy arrays: those that the code meets elsewhere join them."""
+
+    def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Thunk:
+        is_numpys = has_traced_form(args[0] if fn is operator.call and args else fn)
+        if is_numpys and any(map(arrays.is_tensor, args)) and any(map(_holds_array, args)):
+            args = tuple(arrays.adopt(x) if arrays.is_tensor(x) else x for x in args)
+        return super().call(fn, *args, **kwargs)
+
+
+def _itself(x: Any) -> Any:
+    return x
+
+
+def _can_follow(fn: Any) -> bool:
+    """A generator could be resumed anywhere, with lazy arrays in its frame."""
+    is_plain = type(fn) is FunctionType and not fn.__code__.co_flags & inspect.CO_GENERATOR
+    return is_plain and not has_traced_form(fn)
+
+
+def _holds_array(x: Any) -> bool:
+    items = x.values() if type(x) is dict else x if type(x) in (tuple, list) else (x,)
+    return not _WATCHED.isdisjoint(map(type, itertools.islice(items, 16)))
+
+
+def _is_number(x: Any) -> bool:
+    return issubclass(type(lazy.example(x) if type(x) is Lazy else x), int | float | np.generic)
+
+
+def _size(x: Any) -> int:
+    return int(lazy.example(x).size) if type(x) is Lazy or type(x) in ARRAYS else 0
+
+
+def _selects(fn: Any, args: Sequence[Any]) -> bool:
+    """Whether this is `x[mask]`."""
+    if fn is not operator.getitem or not _size(args[0]):
+        return False
+    key = lazy.example(args[1])
+    mask = key[0] if type(key) is tuple and key else key
+    return type(mask) in ARRAYS and mask.dtype == bool
+
+
+def _is_delicate(fn: Any, dtype: Any) -> bool:
+    """Whether NumPy's own reduction may be far off, however small it is."""
+    is_norm = dtype.char in "fF" and getattr(fn, "__name__", "") in _NORMS
+    return is_norm or dtype in HALVES or package_of(fn) == "foldry"

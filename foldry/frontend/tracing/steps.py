@@ -1,0 +1,143 @@
+"""What a NumPy call would give for operands of some kinds, found once by tracing it alone."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from foldry.compiler import ir
+from foldry.dtypes import BOOL
+from foldry.errors import UnsupportedError
+from foldry.frontend.numpy_ops.selection import Selection
+from foldry.frontend.numpy_ops.stand_ins import traced_form
+from foldry.frontend.tracing.aliasing import as_array
+from foldry.frontend.tracing.capturing import argument, check_layout
+from foldry.frontend.tracing.layouts import Kind, memory_order
+from foldry.frontend.tracing.recording import Recording, Retrace
+from foldry.frontend.tracing.routing import name_of
+from foldry.frontend.tracing.scalars import Number
+from foldry.frontend.tracing.tracer import TO_NUMBER, Tracer
+
+# A template is `HOLE`, `(None, value, ...)`, or `(tuple, *templates)` and likewise for a slice.
+HOLE: Any = "operand"
+_COMPUTING = ir.ELEMENTWISE | {"reduce", "gather"}
+_MOST_PASSES, _FUNCTION_PASSES = 4, 3  # that NumPy makes for a call, and that `exp` is worth
+_BLAS = {operator.matmul, np.matmul, np.dot, np.ndarray.dot, np.vdot, np.inner}
+
+
+class Step:
+    """A call with holes for its operands. Equal ones are one object."""
+
+    def __init__(self, fn: Any, template: Any, written: int | None) -> None:
+        self.fn, self.template, self.written = fn, template, written
+
+    def __call__(self, operands: list[Any], *, is_traced: bool = False) -> Any:
+        """A write goes to a copy, which is the result."""
+        if self.written is not None:
+            operands[self.written] = np.copy(operands[self.written])
+        args, keywords = _filled(self.template, iter(operands))
+        kwargs = dict(keywords)
+        result = (traced_form(self.fn, args, kwargs) if is_traced else self.fn)(*args, **kwargs)
+        return result if self.written is None else operands[self.written]
+
+
+_step = functools.lru_cache(maxsize=4096)(Step)
+
+
+class Outcome(NamedTuple):
+    """Without a step, the call is NumPy's to make."""
+
+    step: Step | None = None
+    kind: Any = None
+    cause: str = ""  # why it is NumPy's, or why its value is needed at once
+    only_reads: bool = False
+    viewed: int | None = None  # the operand whose memory the result may share
+    is_operand: bool = False  # whether the call returns the viewed or written array itself
+    keeps_mask: bool = False
+    reduces: bool = False
+    size: int = 0  # of the largest array that it computes or reduces
+    traffic: int = 0  # NumPy's work, as bytes of simple passes; none where BLAS is at the limit
+
+
+@functools.lru_cache(maxsize=4096)
+def outcome_of(fn: Any, template: Any, *kinds: Any) -> Outcome:
+    """Each kind is that of an array, or the type of a number."""
+    try:
+        with Recording(is_exact=True) as recording:
+            masks: dict[Kind, Tracer] = {}
+            operands = [_sample(recording, kind, masks) for kind in kinds]
+            before = [x.parts if isinstance(x, Tracer) else None for x in operands]
+            result = Step(fn, template, None)(operands, is_traced=True)
+            changed = [n for n, old in enumerate(before) if old and operands[n].parts is not old]
+            x = operands[changed[0]] if changed else result
+            if len(changed) > 1 or not (result is x or result is None):
+                return Outcome(cause=name_of(fn))
+            if not isinstance(x, Tracer | Selection):
+                return Outcome(only_reads=result is not None)
+            outcome = _described(_step(fn, template, next(iter(changed), None)), x, operands)
+            keeps_mask = isinstance(x, Selection) and any(x.mask is y for y in masks.values())
+            is_operand = any(result is y for y in operands)
+            return outcome._replace(is_operand=is_operand, keeps_mask=keeps_mask)
+    except UnsupportedError as error:
+        return Outcome(cause=error.cause)
+    except (Exception, Retrace):  # NumPy will say what is wrong
+        return Outcome(cause=name_of(fn))
+
+
+def _filled(template: Any, operands: Iterator[Any]) -> Any:
+    if template is HOLE or template[0] is None:
+        return next(operands) if template is HOLE else template[1]
+    items = [_filled(item, operands) for item in template[1:]]
+    return tuple(items) if template[0] is tuple else slice(*items)
+
+
+def _sample(recording: Recording, kind: Any, masks: dict[Kind, Tracer]) -> Any:
+    if isinstance(kind, type):
+        return argument(recording, "", kind(1))
+    x = argument(recording, "", kind := Kind(*kind))
+    if not kind.mask_rank:
+        return x.copy() if kind.is_scalar else as_array(x.copy())  # a copy can be written to
+    mask = Kind(kind.shape[: kind.mask_rank], BOOL)
+    return Selection(x, masks.setdefault(mask, argument(recording, "", mask)))
+
+
+def _described(step: Step, result: Any, operands: list[Any]) -> Outcome:
+    x, rank = (result.values, result.mask.ndim) if type(result) is Selection else (result, 0)
+    check_layout(x)
+    for cause, _, _ in x.recording.handovers:
+        if cause != TO_NUMBER:  # for which the graph raises, and NumPy then takes over
+            return Outcome(cause=cause, only_reads=step.written is None)
+    nodes = ir.walk(x.parts)
+    work = [n.args[0] if n.op == "reduce" else n for n in nodes if n.op in _COMPUTING]
+    size = max(map(_count, work), default=_count(x.parts[0]))
+    is_blas = step.fn in _BLAS and x.dtype.char in "fdFD"
+    viewed = (n for n, y in enumerate(operands) if y is result or _shares_memory(x, y))
+    cause = f"{name_of(step.fn)}, which may raise" if any(n.op == "check" for n in nodes) else ""
+    return Outcome(
+        step,
+        Kind(x.dims, x.dtype, memory_order(x.parts[0], x.recording.orders), x.is_scalar, rank),
+        TO_NUMBER if isinstance(x, Number) else cause,
+        only_reads=step.written is None,
+        viewed=next(viewed, None) if step.written is None else None,
+        reduces=any(node.op == "reduce" for node in nodes),
+        size=size,
+        traffic=0 if is_blas else sum(_traffic(n) for n in work[-_MOST_PASSES:]),
+    )
+
+
+def _count(node: ir.Node) -> int:
+    return math.prod(node.shape)  # type: ignore[arg-type]
+
+
+def _traffic(node: ir.Node) -> int:
+    itemsize = max(each.dtype.itemsize for each in (node, *node.args))
+    return _count(node) * itemsize * (_FUNCTION_PASSES if node.op in ir.FUNCTIONS else 1)
+
+
+def _shares_memory(x: Tracer, y: Any) -> bool:
+    return bool(
+        type(y) is Tracer and x.memory and y.memory and x.memory.aliases is y.memory.aliases
+    )
