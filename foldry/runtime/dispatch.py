@@ -1,6 +1,7 @@
 """From a call's arguments to its prepared launch, with no Python code run when the call repeats."""
 
 import operator
+import sys
 import types
 import weakref
 from abc import ABC, abstractmethod
@@ -21,6 +22,8 @@ MOST_SIGNATURES = 512  # remembered by each function; an older one is planned ag
 
 _adopters: dict[type, Callable[[Any], Any] | None] = {}
 _dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
+# `_dispatch` as a graph break, or `torch.compile` would trace the compiler. It warns of a cache.
+_outside_dynamo: list[Callable[..., Any]] = []
 
 
 class Prepared(NamedTuple):
@@ -115,7 +118,11 @@ class Dispatcher(ABC):
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Once a call has repeated, a native function hides this and comes here only on a miss."""
-        return self._dispatch(args, kwargs)
+        if "torch._dynamo" not in sys.modules:
+            return self._dispatch(args, kwargs)
+        if not _outside_dynamo:
+            _outside_dynamo.append(sys.modules["torch"].compiler.disable(_dispatch))
+        return _outside_dynamo[0](self, args, kwargs)
 
     if TYPE_CHECKING:
         __call__ = _call
@@ -152,6 +159,10 @@ class Dispatcher(ABC):
         self._prepared = Memo[Prepared]()
         if self._shortcuts is not None:
             self._shortcuts.clear()
+
+
+def _dispatch(dispatcher: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return dispatcher._dispatch(args, kwargs)
 
 
 class _Shortcuts:

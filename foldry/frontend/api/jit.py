@@ -16,12 +16,12 @@ import numpy as np
 from foldry import trees
 from foldry.errors import UnsupportedError, at_home, unsupported
 from foldry.frontend.api.hosting import on_views
-from foldry.frontend.api.trace import prove, tracing
+from foldry.frontend.api.trace import tracing
 from foldry.frontend.tracing.capturing import capture
 from foldry.frontend.tracing.fusing import Fused, Traced, kept
 from foldry.frontend.tracing.hazards import raises_on_errors
 from foldry.frontend.tracing.pending import LARGE
-from foldry.frontend.tracing.proving import OpenError
+from foldry.frontend.tracing.proving import OpenError, prove
 from foldry.frontend.tracing.recording import Recording, is_tracing
 from foldry.frontend.tracing.routing import Inlined, Tracing
 from foldry.frontend.tracing.running import Run, RunOnViews
@@ -161,11 +161,11 @@ class Jit(Fused, Inlined):
         if not self._strict and max(self._proofs[key], self._proofs[None]) >= MOST_PROOFS:
             raise _open("values that keep changing")
         outline, mode = trees.strengthened(outline), {"is_exact": True, "strict": self._strict}
-        captured, proof = prove(self._fn, outline, kinds, hides_sizes=hides_sizes, **mode)
+        captured, guards = prove(self._fn, outline, kinds, hides_sizes=hides_sizes, **mode)
         if len(self._proofs) >= MOST_SIGNATURES:
             self._proofs.clear()
         self._proofs[key] += 1
-        holds, fetched = proof.guards.compiled(captured.graph.captured)
+        holds, fetched = guards.compiled(captured.graph.captured)
         return kept(captured, outline, kinds)._replace(holds=holds, captured=fetched)
 
     def _habit_for(self, error: Exception, args: Any, kwargs: Any) -> _Habit:

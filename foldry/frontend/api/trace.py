@@ -6,9 +6,9 @@ from typing import Any
 
 from foldry import trees
 from foldry.compiler.graph import Graph
-from foldry.errors import UnsupportedError, at_home
-from foldry.frontend.tracing.capturing import Captured, capture
-from foldry.frontend.tracing.proving import Proof
+from foldry.errors import at_home
+from foldry.frontend.tracing.capturing import capture
+from foldry.frontend.tracing.proving import prove
 from foldry.frontend.tracing.routing import Tracing
 from foldry.frontend.tracing.tracer import Tracer
 from foldry.runtime import arrays
@@ -33,39 +33,8 @@ def tracing(fn: Callable[..., Any], outline: Outline, leaves: list[Any]) -> Call
     @functools.cache
     def wants_constructors() -> bool:
         try:
-            _attempt(fn, outline, leaves, [], has_constructors=False, strict=True)
+            return prove(fn, outline, leaves, strict=True)[1].has_constructors
         except Exception:
             return True
-        return False
 
     return lambda *args, **kwargs: Tracing(wants_constructors).run(fn, *args, **kwargs)
-
-
-def prove(
-    fn: Callable[..., Any], outline: Outline, leaves: list[Any], **mode: bool
-) -> tuple[Captured, Proof]:
-    """The graph of a closed function, and its proof. Whether it is or not, this has no effect."""
-    proofs: list[Proof] = []
-    try:
-        return _attempt(fn, outline, leaves, proofs, has_constructors=False, **mode)
-    except (UnsupportedError, ValueError, TypeError):  # NumPy turns some errors into its own
-        if not proofs or not (proofs[-1].recording.needs_constructors and proofs[-1].constructs):
-            raise
-    return _attempt(fn, outline, leaves, [], has_constructors=True, **mode)
-
-
-def _attempt(
-    fn: Callable[..., Any],
-    outline: Outline,
-    leaves: list[Any],
-    proofs: list[Proof],
-    *,
-    has_constructors: bool,
-    strict: bool,
-    **mode: bool,
-) -> tuple[Captured, Proof]:
-    def run(*args: Any, **kwargs: Any) -> Any:
-        proofs.append(Proof(has_constructors=has_constructors, strict=strict))
-        return proofs[-1].run(fn, *args, **kwargs)
-
-    return capture(fn, run, outline, leaves, **mode), proofs[-1]

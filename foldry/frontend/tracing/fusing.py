@@ -39,6 +39,7 @@ class Fused(Dispatcher):
 
     _bypass = ACTIVE
     is_pure = True
+    is_exact = False  # whether results are Python's numbers and 0-d arrays, where Python has those
 
     def __init__(
         self, fn: Callable[..., Any], target: str | None = None, strict: bool = True
@@ -65,9 +66,8 @@ class Fused(Dispatcher):
         return self._fn(*args, **kwargs) if is_tracing() else super()._dispatch(args, kwargs)
 
     def _capture(self, outline: Outline, kinds: list[Any], *, hides_sizes: bool) -> Traced:
-        return kept(
-            capture(self._fn, self._fn, outline, kinds, hides_sizes=hides_sizes), outline, kinds
-        )
+        mode = {"hides_sizes": hides_sizes, "is_exact": self.is_exact}
+        return kept(capture(self._fn, self._fn, outline, kinds, **mode), outline, kinds)
 
     def _prepare(self, outline: Outline, leaves: list[Any], adopted: list[Any]) -> Prepared:
         self.plans += 1

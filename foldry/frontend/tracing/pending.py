@@ -117,4 +117,6 @@ def _fused(program: tuple[Any, ...], results: tuple[int, ...], target: str | Non
             values.append(step([values[n] if n >= 0 else x[~n] for n in slots], is_traced=True))
         return values[results[0]] if len(results) == 1 else [values[n] for n in results]
 
-    return Fused(batch, target)
+    fused = Fused(batch, target)
+    fused.is_exact = True
+    return fused

@@ -27,6 +27,7 @@ from foldry import trees
 from foldry.compiler import ir
 from foldry.errors import UnsupportedError, unsupported
 from foldry.frontend.numpy_ops.purity import is_constant, is_plain_namedtuple
+from foldry.frontend.tracing.capturing import Captured, capture
 from foldry.frontend.tracing.hazards import (
     error_state,
     is_default,
@@ -36,6 +37,7 @@ from foldry.frontend.tracing.hazards import (
 from foldry.frontend.tracing.operands import lift_out_of_reach
 from foldry.frontend.tracing.routing import Proxy, Thunk, Tracing, name_of, unbound
 from foldry.frontend.tracing.tracer import Tracer
+from foldry.trees import Outline
 
 # Past these, a Python loop has been unrolled into more than is worth compiling or checking.
 MOST_STEPS, MOST_GUARDS = 20_000, 4_000
@@ -62,6 +64,7 @@ class Guards:
         self._scope: dict[str, Any] = {"raises": raises_on_errors, "state": error_state.get}
         self._variables: dict[str, str] = {}  # by the expression that each has
         self._lines: dict[str, None] = {}
+        self.has_constructors = False  # whether the likes of numpy.zeros had to give tracers
         self.paths: dict[int, str] = {}  # of the captured arrays, by id
         if watches_errors:
             self.expect(f"state() is {self.name(error_state.get())} or not raises()")
@@ -103,12 +106,37 @@ class Guards:
         return self._scope["holds"], type("Captured", (), methods)() if captured else ()
 
 
+def prove(
+    fn: Callable[..., Any], outline: Outline, leaves: list[Any], *, strict: bool, **mode: bool
+) -> tuple[Captured, Guards]:
+    """The graph of a closed function, and what it relies on. Closed or not, this has no effect."""
+    proofs: list[Proof] = []
+    has_constructors = False
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        proofs.append(Proof(has_constructors=has_constructors, strict=strict))
+        return proofs[-1].run(fn, *args, **kwargs)
+
+    try:
+        try:
+            return capture(fn, run, outline, leaves, **mode), proofs[-1].guards
+        except Exception:
+            if not (proofs and proofs[-1].constructs and proofs[-1].recording.needs_constructors):
+                raise
+        has_constructors = True
+        return capture(fn, run, outline, leaves, **mode), proofs[-1].guards
+    finally:
+        for proof in proofs:  # its cycles would keep the user's objects until the next collection
+            vars(proof).clear()
+
+
 class Proof(Tracing):
     """One run in the sandbox. It raises `OpenError` unless the function is closed."""
 
     def __init__(self, *, has_constructors: bool, strict: bool) -> None:
         super().__init__(lambda: has_constructors)
         self.guards, self._strict, self._steps = Guards(watches_errors=not strict), strict, 0
+        self.guards.has_constructors = has_constructors
         self._admitted: dict[int, tuple[Any, str, Any]] = {}  # by id: it, its path, its stand-in
         self._copies: list[tuple[Any, list[Any]]] = []  # each with what it held at first
         self._functions: dict[int, Any] = {}

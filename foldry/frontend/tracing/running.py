@@ -10,6 +10,7 @@ import itertools
 import operator
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -46,6 +47,7 @@ class Run(Router):
         self.pending, self.useful, self.is_survey = Pending(target), useful, is_survey
         self.cost, self.is_spent = 0, False
         self._outcomes: set[int] = set()
+        self._filter = warnings.filters[:1]
 
     def run(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         callee, given, keywords = unbound(fn, args, kwargs)
@@ -150,6 +152,11 @@ class Run(Router):
             return True
         return any(x.size >= large or _is_delicate(fn, x.dtype) for x in known)
 
+    def _wants_warnings(self) -> bool:
+        """Whether the code has asked for errors in place of warnings, which kernels do not give."""
+        added = [x[0] for x in warnings.filters[:1] if x not in self._filter]
+        return added == ["error"] or hazards.raises_on_errors()
+
     def _record(self, outcome: Outcome, operands: list[Any]) -> Thunk | None:
         step, pending = outcome.step, self.pending
         assert step is not None
@@ -160,7 +167,7 @@ class Run(Router):
             outcome.traffic or outcome.kind.dtype.char in "fF"
         )
         masks = {id(x.mask): x.mask for x in waiting if x.outcome.kind.mask_rank}
-        if not (waiting or is_worth or is_delicate) or len(masks) > 1 or hazards.raises_on_errors():
+        if not (waiting or is_worth or is_delicate) or len(masks) > 1 or self._wants_warnings():
             return None
         self._outcomes.add(id(outcome))
         self.is_spent |= len(self._outcomes) > MOST_OUTCOMES
@@ -168,7 +175,9 @@ class Run(Router):
         if place is not None:
             # NumPy makes the views of real arrays, and the writes that another array may see.
             base, is_write = inner[place], step.written is not None
-            if type(base) is not Deferred or (is_write and (base.is_viewed or base.is_derived)):
+            if type(base) is not Deferred or (
+                is_write and (base.is_viewed or base.is_derived or not outcome.kind.shape)
+            ):
                 return None
             if not is_write and outcome.is_operand:
                 return functools.partial(_itself, operands[place])
@@ -195,7 +204,10 @@ class Run(Router):
 
     def _hurry(self, x: Lazy, result: Any, cause: str) -> Any:
         """Runs once the operands have left the stack, so that they are not stored."""
-        self.pending.compute([x.deferred] if cause else self.pending, cause or "a long expression")
+        self.pending.pop(x.deferred, None)  # so that an error is raised only here
+        self.pending.compute(
+            [x.deferred, *(() if cause else self.pending)], cause or "a long expression"
+        )
         return lazy.value_of(result)
 
     def _in_python(self, plain: Call, fn: Any, values: Any, outcome: Outcome) -> Thunk:

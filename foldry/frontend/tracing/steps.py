@@ -124,7 +124,7 @@ def _described(step: Step, result: Any, operands: list[Any]) -> Outcome:
         viewed=next(viewed, None) if step.written is None else None,
         reduces=any(node.op == "reduce" for node in nodes),
         size=size,
-        traffic=0 if is_blas else sum(_traffic(n) for n in work[-_MOST_PASSES:]),
+        traffic=0 if is_blas else sum(sorted(map(_traffic, work))[-_MOST_PASSES:]),
     )
 
 
