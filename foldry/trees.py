@@ -87,8 +87,11 @@ def _outline(item: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> Ou
 
 
 def is_copied_whole(item: Any) -> bool:
-    """Whether `unflatten` gives a container that behaves as this one does."""
-    return not isinstance(item, dict) or type(item) in _DICTS or _factory(item) is not None
+    """Whether every container with this one's outline behaves as it does."""
+    if not isinstance(item, dict):
+        return True
+    is_plain = type(item) in _DICTS or _factory(item) is not None
+    return is_plain and {str, int}.issuperset(map(type, item))  # an outline takes 1.0 for 1
 
 
 def _kind_of_dict(item: dict[Any, Any]) -> type:
@@ -117,11 +120,15 @@ def _factory(item: dict[Any, Any]) -> Callable[[], Any] | None:
     return factory if type(factory) is type and factory.__module__ == "builtins" else None
 
 
+def is_held_weakly(x: Any) -> bool:
+    return bool(type(x).__weakrefoffset__) and _essence(x) == id(x)
+
+
 def weakened(outline: Outline, on_death: Callable[[Any], None]) -> Outline:
     """An equal outline that does not keep alive the objects that it knows by their identity."""
 
     def weak(x: Any) -> Any:
-        if not type(x).__weakrefoffset__ or _essence(x) != id(x):
+        if not is_held_weakly(x):
             return x
         reference = _Weak(x, on_death)
         reference.address = id(x)

@@ -136,6 +136,29 @@ def test_errors():
         softmax(torch.ones(64, device="cuda").expand(2**33, 64))
 
 
+def test_an_open_function_stays_on_the_gpu():
+    steps = []
+
+    @foldry.jit
+    def counted(x):
+        steps.append(None)
+        return (x * len(steps)).sum()
+
+    for ones in (cupy.ones(3), torch.ones(3, device="cuda")):
+        steps.clear()
+        results = [counted(ones) for _ in range(3)]
+        assert [(type(y), float(y)) for y in results] == [(type(ones), n) for n in (3, 6, 9)]
+        for fn in (
+            lambda x: x if x.sum() > 0 else -x,
+            np.sort,
+            lambda x: np.linalg.norm(x[None], 2),
+        ):
+            with pytest.raises(foldry.UnsupportedError):
+                foldry.jit(fn)(ones)
+        with pytest.raises(foldry.UnsupportedError, match="singular values"):
+            foldry.norm(ones[None], 2)
+
+
 def test_tuned_and_saved(tmp_path):
     graph = foldry.trace(softmax, foldry.Spec(("rows", "columns")))
     x = torch.randn(512, 2048, device="cuda")

@@ -26,6 +26,10 @@ def case(fn):
     return fn
 
 
+class Anything(metaclass=type("Lenient", (type,), {"__instancecheck__": lambda *_: True})):
+    pass
+
+
 def assert_same(got, want):
     assert type(got) is type(want)
     if isinstance(want, dict):
@@ -237,6 +241,16 @@ def updates_an_array_without_axes(x, state):
 
 
 @case
+def treats_arrays_as_ducks(x, state):
+    return getattr(x * 2, "dims", None), [1, 2] * x.argmax(), (1,) * (x * x).argmax()
+
+
+@case
+def makes_an_array_like_a_transpose(x, state):
+    return (np.zeros_like(x.reshape(3, -1).T * 2) + 1).ravel(order="K").sum(), x[:0].size
+
+
+@case
 def looks_at_its_frame(x, state):
     y = x * 2 + 1
     return locals()["y"].sum() + eval("y.max()") + y[0]
@@ -255,6 +269,41 @@ def test_three_calls(name, x):
             yield copy.deepcopy([result, shares, given, kept, state["rng"].random()])
 
     assert_same(list(outcomes(foldry.jit(CASES[name]))), list(outcomes(CASES[name])))
+
+
+@pytest.mark.parametrize(
+    ("fn", "arguments"),
+    [
+        (lambda x, d: [x * k for k in d], [{1: 0}, {1.0: 0}, {True: 0}]),
+        (lambda x, n: x * (list(map(type, [n])) == [float]), [2.0, 2]),
+        (lambda x, item: x * all(map(callable, [item])), [sys, json.dumps]),
+        (lambda x, kind: x * isinstance(x, kind), [Anything, dict]),
+        (lambda x, y: (y.copy(), y.astype("f")), [np.array(2.0), np.float64(2)]),
+        (lambda x, n: x * hasattr(n, "sum") * getattr(n, "ndim", 3), [2.0, np.float64(2)]),
+    ],
+)
+def test_arguments_that_only_python_tells_apart(fn, arguments):
+    fused, x = foldry.jit(fn), np.arange(3)
+    for argument in arguments * 3:
+        assert_same(fused(x, argument), fn(x, argument))
+
+
+def test_a_file_that_is_saved_over_a_map_of_it(x, tmp_path):
+    @foldry.jit
+    def fn(path):
+        y = np.load(path, mmap_mode="r") * 2 + 1
+        np.save(path, np.zeros(1))
+        return y
+
+    np.save(tmp_path / "x.npy", x)
+    assert_same(fn(str(tmp_path / "x.npy")), x * 2 + 1)
+
+
+def test_an_unused_value_still_raises(x):
+    fn = foldry.jit(lambda x, ids: x.mean() * len(x[ids]))
+    assert [fn(x, np.array([0, 1])) for _ in range(3)] == [8] * 3
+    with pytest.raises(IndexError):
+        fn(x, np.array([0, len(x)]))
 
 
 def test_identity_among_arguments(x):

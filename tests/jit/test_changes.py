@@ -276,3 +276,19 @@ def test_self_is_not_kept_alive(name, x):
         del model
         gc.collect()
         assert [reference() for reference in references] == [None, None]
+
+
+@pytest.mark.parametrize("fn", [lambda m, x: (x * m.w).sum(), lambda m, x: np.sort(x * m.w + 1)])
+@pytest.mark.parametrize("kind", [types.SimpleNamespace, dataclasses.make_dataclass("Model", "w")])
+def test_arguments_are_freed_without_a_collection(fn, kind, x):
+    fused, arguments = foldry.jit(fn), [kind(w=x.copy()), x.copy()]
+    references = weakref.ref(arguments[0].w), weakref.ref(arguments[1])
+    fused(kind(w=x), x)  # since compiling makes garbage of its own
+    gc.disable()
+    try:
+        for _ in range(3):
+            fused(*arguments)
+        arguments.clear()
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()

@@ -171,6 +171,7 @@ class Jit(Fused, Inlined):
     def _habit_for(self, error: Exception, args: Any, kwargs: Any) -> _Habit:
         """Python has the last word, unless NumPy may not be used and tracing has been refused."""
         is_traced = self._strict or _has(arrays.is_on_gpu, args, kwargs)
+        error.__traceback__ = error.__context__ = None  # their frames hold the arguments
         cause = f"{type(error).__name__}: {error}"
         if isinstance(error, UnsupportedError):
             cause = error.cause + error.place

@@ -24,6 +24,8 @@ from foldry.frontend.numpy_ops.selection import Selection
 from foldry.frontend.numpy_ops.ufuncs import elementwise, fail_if_any
 from foldry.frontend.numpy_ops.views import reshape
 from foldry.frontend.tracing import recording
+from foldry.frontend.tracing.aliasing import as_array
+from foldry.frontend.tracing.layouts import memory_order
 from foldry.frontend.tracing.operands import (
     PYTHON_NUMBERS,
     cast,
@@ -166,6 +168,7 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
     min: functools.partial(_extreme, min, np.less),
     len: lambda x: x.length() if isinstance(x, Selection) else len(x),
 }
+LIKE = (np.zeros_like, np.ones_like, np.empty_like, np.full_like)
 _SOFTMAXES = ("logsumexp", "softmax", "log_softmax")
 _OPERATORS = {x for name, x in vars(operator).items() if name[:2] == "__" and callable(x)}
 _OPERATORS.remove(operator.call)
@@ -199,6 +202,21 @@ def traced_form(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callabl
         order = kwargs.get("order", args[1] if name != "ravel" and len(args) == 2 else "C")
         if type(order) is str and order.upper() in ("C", "F") and fn not in (np.reshape, np.ravel):
             recording.current().asked_orders.add(order.upper())
+    if (
+        any(fn is like for like in LIKE)
+        and args
+        and type(x := args[0]) is Tracer
+        and memory_order(x.parts[0], x.recording.orders) != ()
+    ):
+        x.recording.asked_orders.add("F")  # at any rate, an order that no operand gives
+    if (fn is operator.mul or fn is operator.imul) and {list, tuple, str} & set(map(type, args)):
+        for x in args:
+            if isinstance(x, Tracer) and x.is_scalar and x.dtype.kind in "biu":
+                x.demand_value("repeating a sequence by this number")
+    is_copy = any(fn is x for x in (Tracer.copy, Tracer.astype, np.ndarray.copy, np.ndarray.astype))
+    if is_copy and type(args[0]) is Tracer and not args[0].dims and not args[0].is_scalar:
+        method = getattr(Tracer, name) if _is_array_method(fn) else fn
+        return lambda *args, **kwargs: as_array(method(*args, **kwargs))
     if _is_softmax(fn) and holds_tracer([*args, *kwargs.values()]):
         return getattr(normalisers, name)  # type: ignore[no-any-return]
     if (fn is operator.getitem or _is_array_method(fn)) and any(map(_holds_data, args)):

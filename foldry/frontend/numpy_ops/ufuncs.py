@@ -14,6 +14,7 @@ from foldry.compiler.reducers import OR
 from foldry.dtypes import BOOL, HALVES, DType
 from foldry.errors import unsupported
 from foldry.frontend.numpy_ops import arithmetic, complex_arithmetic
+from foldry.frontend.tracing import recording
 from foldry.frontend.tracing.aliasing import assign, writable
 from foldry.frontend.tracing.operands import (
     Operand,
@@ -168,4 +169,5 @@ def fail_if_any(x: Node, failed: Node, failure: Failure) -> Node:
     if failed.shape:
         (anywhere,) = graph.reduce(OR, [failed], range(len(failed.shape)))
         failed = graph.view(anywhere, (), [graph.Source(None)] * len(failed.shape))
+    recording.current().checks.add(failed)
     return graph.check(x, failed, failure)

@@ -106,8 +106,10 @@ def _finished(recording: Recording, name: str, arguments: Outline, result: Any) 
     outputs = tuple(Output(Spec(x.dims, x.dtype), stored(x, x.dtype)) for x in tracers)
     interface = Interface(name, tuple(recording.inputs), arguments, results)
     traced = Graph(interface, outputs, tuple(recording.captured))
-    if len(ir.walk(traced.roots)) > MAX_NODES:
+    if len(nodes := ir.walk(traced.roots)) > MAX_NODES:
         raise too_large()
+    if not recording.checks.issubset(nodes):
+        recording.hand_over("an operation that may raise, whose values are not used")
     traced = _with_constants(traced, {n: recording.numbers[n] for n in recording.needed_inputs})
     return Captured(traced, recording, tuple(map(conversion, tracers)))
 

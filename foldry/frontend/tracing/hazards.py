@@ -36,6 +36,7 @@ _INERT_TOO = (
 _TRUSTED = {"builtins", "_operator", "math", "cmath", "time", "numpy", "warnings", "_warnings"}
 _ON_ANYTHING = set(map(id, (type, isinstance, issubclass, callable, id, operator.is_, typing.cast)))
 _ON_CONTAINERS = set(map(id, (len, operator.getitem, operator.setitem, operator.delitem)))
+_WRITING_FILES = ("open", "save", "savez", "savetxt", "tofile", "dump", "memmap", "open_memmap")
 _CACHED = type(functools.cache(len))  # its author has declared it pure
 _PLAIN_DESCRIPTORS = (
     types.FunctionType, types.MemberDescriptorType, types.GetSetDescriptorType, staticmethod,
@@ -87,6 +88,8 @@ def is_plain_attribute(owner: Any, name: str) -> bool:
 def reached_by(fn: Any, values: Sequence[Any]) -> list[Any] | None:
     """The arrays that this call could write to, or None if that could be any."""
     owner, found = values[0] if values else None, list[Any]()
+    if getattr(fn, "__name__", None) in _WRITING_FILES:  # which an array may map
+        return None
     if id(fn) in _ON_ANYTHING:
         return found
     if (fn is getattr or fn is hasattr or fn is setattr) and len(values) > 1:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from foldry import dtypes
+from foldry.frontend.numpy_ops.stand_ins import LIKE
 from foldry.frontend.tracing.hazards import ATOMS
 from foldry.frontend.tracing.layouts import Kind, order_of
 from foldry.frontend.tracing.rewriting import NOT_IN_PLACE, Deferring
@@ -28,7 +29,7 @@ _TAKING_NUMBERS = {*_OPERATORS, operator.setitem, np.where, np.clip, np.ndarray.
 _OF_TYPES = {id(x) for x in (isinstance, type, hasattr, callable, np.ndim, np.result_type)}
 _OF_TYPES |= {id(x) for x in (np.can_cast, np.iterable, np.isscalar, np.iscomplexobj, np.isrealobj)}
 _OF_SIZES = {id(x) for x in (len, np.shape, np.size)}
-_OF_LAYOUTS = {id(x) for x in (np.zeros_like, np.ones_like, np.empty_like, np.full_like)}
+_OF_LAYOUTS = set(map(id, LIKE))
 _TYPE_ATTRIBUTES = {"dtype", "ndim", "itemsize", "device", "__class__", "__array_namespace__"}
 
 

@@ -11,14 +11,18 @@ each of which adds to the guards that every later call checks:
 So the sandbox holds nothing with which to have an effect, and a proof that fails leaves no trace.
 """
 
+import abc
 import builtins
+import dataclasses
 import dis
+import enum
 import functools
+import itertools
 import keyword
 import operator
 import weakref
 from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -48,6 +52,7 @@ _EFFECTS = {
     "IMPORT_NAME": "an import", "LOAD_BUILD_CLASS": "a class statement",
 }  # fmt: skip
 _SAFE_PRIVATE = {"__class__", "__name__", "__array_namespace__", "_replace", "_fields", "_asdict"}
+_CALLING_BACK = (map, filter, iter, sorted, max, min, functools.reduce, itertools.accumulate)
 _WAYS_OUT = {"tofile", "dump", "ctypes", "data", "base", "gi_frame", "mro"}
 
 
@@ -77,8 +82,7 @@ class Guards:
         return f"_{id(x)}"
 
     def weakly(self, x: Any) -> str:
-        is_weak = type(x).__weakrefoffset__ and type(x) is not MethodType
-        return f"{self.name(weakref.ref(x))}()" if is_weak else self.name(x)
+        return f"{self.name(weakref.ref(x))}()" if trees.is_held_weakly(x) else self.name(x)
 
     def read(self, expression: str) -> str:
         variable = self._variables.setdefault(expression, f"v{len(self._variables)}")
@@ -166,9 +170,12 @@ class Proof(Tracing):
             return x
         if isinstance(x, tuple | list | dict):
             self.fail(f"a {type(x).__name__} as an argument", "")
-        return (
-            x if isinstance(x, Tracer) or is_constant(x) else self.admit(x, self.guards.weakly(x))
-        )
+        if isinstance(x, Tracer) or is_constant(x):
+            return x
+        fields = vars(x).values() if dataclasses.is_dataclass(x) and hasattr(x, "__dict__") else [x]
+        if not (self._strict or trees.is_held_weakly(x) or all(map(is_constant, fields))):
+            self.fail(f"a {type(x).__name__} as an argument, which a replay would keep alive", "")
+        return self.admit(x, self.guards.weakly(x))
 
     def admit(self, x: Any, path: str, *, is_root: bool = False) -> Any:
         """What the sandbox may have of the value that this expression gives."""
@@ -237,7 +244,8 @@ class Proof(Tracing):
                 self.fail(f"the attribute {args[1]}")
         if fn is np.errstate and not {None, "ignore", "warn"}.issuperset(kwargs.values()):
             self.fail("numpy.errstate, to catch errors")
-        if type(fn) is not FunctionType and fn is not getattr:  # it may call back
+        is_own = any(type(x) is FunctionType for x in (*args, *kwargs.values()))
+        if any(fn is x for x in _CALLING_BACK) or (is_own and type(fn) is not FunctionType):
             args = tuple(map(self._as_callback, args))
             kwargs = {name: self._as_callback(x) for name, x in kwargs.items()}
         thunk = super().call(fn, *args, **kwargs)
@@ -264,8 +272,7 @@ class Proof(Tracing):
         return x  # since the whole function can run again
 
     def _as_callback(self, x: Any) -> Any:
-        is_own = type(x) is FunctionType and type(x.__globals__) is _Globals
-        return (lambda *args, **kwargs: self.call(x, *args, **kwargs)()) if is_own else x
+        return (lambda *args, **kwargs: self.call(x, *args, **kwargs)()) if callable(x) else x
 
     def _is_decided(self, a: Any, b: Any) -> bool:
         """Whether `a is b` has one answer for all the calls that the guards let through."""
@@ -358,7 +365,9 @@ class _Foreign(Proxy):
         return _inside(self)[0].call(self, *args, **kwargs)()
 
     def __instancecheck__(self, x: Any) -> bool:
-        return issubclass(x.__class__, _inside(self)[1])
+        if type(kind := _inside(self)[1]) not in (type, enum.EnumType, abc.ABCMeta):
+            _refuse(self)
+        return issubclass(x.__class__, kind)
 
     def __eq__(self, other: Any) -> bool:
         proof, x, _ = _inside(self)

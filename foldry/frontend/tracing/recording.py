@@ -46,6 +46,7 @@ class Recording:
         self.tracers: list[weakref.ref[Any]] = []
         self.handovers: list[Handover] = []
         self.rehearsals: list[Callable[[Sequence[Any]], Any]] = []  # of arithmetic that may raise
+        self.checks: set[Node] = set()  # each is true where NumPy would raise
         self.asked_orders: set[str] = set()  # as by `copy()`, or `order="F"`
         self.callee = ""  # the function without a traced form that is being given a tracer
         # Why work was abandoned. Kept here, since NumPy's C code may drop an exception.

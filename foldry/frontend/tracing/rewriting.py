@@ -77,7 +77,8 @@ _INERT = (
     "DELETE_DEREF", "DELETE_GLOBAL", "IMPORT_", "LIST_TO_TUPLE", "BUILD_STRING", "YIELD_VALUE",
     "CHECK_EXC_MATCH", "STOPITERATION_ERROR",
 )  # fmt: skip
-_READ_THE_FRAME = frozenset({"locals", "vars", "eval", "exec", "breakpoint"})
+# The last two are pandas' and numexpr's.
+_READ_THE_FRAME = {"locals", "vars", "dir", "eval", "exec", "breakpoint", "query", "evaluate"}
 
 
 class Deferring:

@@ -127,10 +127,15 @@ class Tracing(Router):
         if is_users and (copy := self.routed(fn)):
             return functools.partial(copy, *given, **kwargs)
         values = (*given, *kwargs.values())
-        if (fn is type or fn is hasattr) and given and isinstance(x := given[0], Tracer | Ragged):
+        if (
+            (fn is type or fn is hasattr or fn is getattr)
+            and given
+            and isinstance(x := given[0], Tracer | Ragged)
+        ):
             kind: Any = x.__class__
             sample = np.empty(0) if kind is np.ndarray else kind(0)
-            return functools.partial(fn, sample, *given[1:])
+            if fn is not getattr or not hasattr(sample, given[1]):
+                return functools.partial(fn, sample, *given[1:])
         if type(fn) in (type(np.zeros), FunctionType) and fn in CONSTRUCTORS:
             self.constructs = True
             fn = CONSTRUCTORS[fn] if self.wants_constructors() else fn

@@ -105,7 +105,9 @@ class Run(Router):
 
     def release(self, x: Any) -> Any:
         """What a local holds after its last use, so that no value is stored on its account."""
-        return x.deferred if type(x) is Lazy else None
+        if type(x) is Lazy:
+            return x.deferred
+        return x.items if type(x) is Holding and not any(lazy.waiting_in([x])) else None
 
     def turn(self, _: None) -> bool:
         self.cost += _ROUTING
