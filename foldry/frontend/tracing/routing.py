@@ -133,7 +133,7 @@ class Tracing(Router):
             and isinstance(x := given[0], Tracer | Ragged)
         ):
             kind: Any = x.__class__
-            sample = np.empty(0) if kind is np.ndarray else kind(0)
+            sample = np.empty((0,) * given[0].ndim) if kind is np.ndarray else kind(0)
             if fn is not getattr or not hasattr(sample, given[1]):
                 return functools.partial(fn, sample, *given[1:])
         if type(fn) in (type(np.zeros), FunctionType) and fn in CONSTRUCTORS:
