@@ -10,8 +10,10 @@ from foldry.compiler import ir
 from foldry.dtypes import integer
 
 SAMPLES = 10_000  # of each kind
+ROOT_OF_PI = 2 * np.sqrt(np.arctan(np.longdouble(1)))
 BINARY = {"pow", "hypot", "fmod", "atan2", "copysign"}
-ULPS = dict.fromkeys(ir.FUNCTIONS, 3) | {"tan": 4, "pow": 1, "cbrt": 1, "fmod": 0, "copysign": 0}
+ULPS = dict.fromkeys(ir.FUNCTIONS, 3) | {"pow": 1, "cbrt": 1, "fmod": 0, "copysign": 0}
+ULPS |= {"tan": 4, "erfc": 4}
 
 
 def long_erf(x):
@@ -20,11 +22,22 @@ def long_erf(x):
     total = np.ones_like(x)
     for n in range(140, 0, -1):
         total = 1 + total * (2 * x * x) / (2 * n + 1)
-    return x * total * np.exp(-x * x) / np.sqrt(np.arctan(np.longdouble(1)))
+    return x * total * np.exp(-x * x) * 2 / ROOT_OF_PI
+
+
+def long_erfc(x):
+    """Laplace's continued fraction, where 1 - erf would cancel."""
+    far = np.clip(x, 1, 30)
+    fraction = far
+    for n in range(300, 0, -1):
+        fraction = far + n / 2 / fraction
+    head = far.astype(np.float32).astype(np.longdouble)  # its square is exact
+    decay = np.exp(-head * head) * np.exp((head - far) * (head + far))
+    return np.where(x > 1, decay / fraction / ROOT_OF_PI, 1 - long_erf(x))
 
 
 def exact(op, *arrays):
-    function = long_erf if op == "erf" else getattr(np, op)
+    function = {"erf": long_erf, "erfc": long_erfc}.get(op) or getattr(np, op)
     return function(*(array.astype(np.longdouble) + -0.0 for array in arrays))  # quiets NaNs
 
 
@@ -92,6 +105,8 @@ def single_operands(dtype, count):
 
 def operands(op, dtype, count=SAMPLES):
     x = single_operands(dtype, count)
+    if op == "erfc":  # its results reach the subnormals at 9.2 and 26.5
+        return [np.append(x, np.random.default_rng(1).uniform(7, 28, count).astype(dtype))]
     if op not in BINARY:
         return [x]
     rng, info = np.random.default_rng(1), np.finfo(dtype)

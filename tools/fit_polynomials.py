@@ -60,6 +60,21 @@ def erf_exponent(bits: int, terms: int) -> Fit:
     )  # fmt: skip
 
 
+def scaled_erfc(bits: int, terms: int) -> Fit:
+    """A fit in u - 1/2, since powers of a variable that is centred on 0 cancel less."""
+    limit = mp.sqrt(-mp.log(float(np.finfo(f"float{bits}").smallest_subnormal))) * 1.01
+
+    def exact(centred: Real) -> Real:
+        x = 3 * (0.5 + centred) / (0.5 - centred)
+        return mp.erfc(x) * mp.exp(x * x) * (1 + 2 * x)
+
+    return Fit(
+        "ERFC", "erfc(x) = exp(-x^2) (1 + u P(u - 1/2)) / (1 + 2x), with u = x / (x + 3)",
+        (-0.5, limit / (limit + 3) - 0.5), {bits: terms},
+        exact, lambda centred: 1, lambda centred: centred + 0.5,
+    )  # fmt: skip
+
+
 def exp2(x: Real) -> Real:
     return mp.power(2, x)
 
@@ -91,6 +106,8 @@ FITS = (
     odd("ATAN", "atan(x) = x + x^3 P(x^2)", mp.atan, 1, {32: 8, 64: 20}),
     erf_exponent(32, terms=8),
     erf_exponent(64, terms=23),
+    scaled_erfc(32, terms=9),
+    scaled_erfc(64, terms=22),
 )  # fmt: skip
 
 

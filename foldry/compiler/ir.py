@@ -35,9 +35,9 @@ PRIMITIVES = frozenset({
 
 # Float functions with NumPy's meaning. elementary/ spells them in primitives.
 FUNCTIONS = frozenset({
-    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "cbrt", "hypot", "fmod", "erf",
+    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "cbrt", "hypot", "fmod",
     "sin", "cos", "tan", "asin", "acos", "atan", "atan2",
-    "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "copysign",
+    "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "copysign", "erf", "erfc",
 })  # fmt: skip
 
 ELEMENTWISE = PRIMITIVES | FUNCTIONS

@@ -22,6 +22,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "quot": lambda a, b: (a - np.fmod(a, b)) // b,
     "fma": lambda a, b, c: a.astype(np.longdouble) * b + c,
     "erf": np.vectorize(math.erf, otypes=[float]),
+    "erfc": np.vectorize(math.erfc, otypes=[float]),
     "cast": lambda x: x,
 }  # fmt: skip
 

@@ -90,6 +90,7 @@ EXACT_CASES = [
     *((op, [0], 1) for op in ("exp", "cos", "cosh")),
     *((op, [1], 0) for op in ("log", "acos", "acosh")),
     *((op, [[-np.inf, -30, 30, np.inf]], [-1, -1, 1, 1]) for op in ("tanh", "erf")),
+    ("erfc", [[-np.inf, -7, 0, 30, np.inf]], [2, 2, 1, 0, 0]),
     ("expm1", [[-np.inf, -50]], -1),
     ("exp2", [np.arange(-149, 128)], 2.0 ** np.arange(-149, 128)),
     ("log2", [2.0 ** np.arange(-149, 128)], np.arange(-149, 128)),

@@ -62,7 +62,7 @@ def test_equal_values_have_that_mean_and_no_spread(shape, axis):
 @pytest.mark.parametrize("op", sorted(ir.FUNCTIONS))
 @every_target
 def test_functions_in_ulps(op, target):
-    function = scipy.special.erf if op == "erf" else getattr(np, op)
+    function = getattr(scipy.special if op in ("erf", "erfc") else np, op)
     compiled = foldry.jit(lambda *args: function(*args), target=target)
     for dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
         arrays = operands(op, dtype, count=1000)

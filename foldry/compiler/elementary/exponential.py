@@ -11,6 +11,7 @@ from foldry.compiler.elementary.floats import (
     format_of,
     from_bits,
     horner,
+    leading,
     pieces,
     to_bits,
     with_sign_of,
@@ -100,12 +101,15 @@ def _saturation(like: Node) -> float:
     return (format_of(like).precision + 3) * LN2
 
 
+def _small_expm1(r: Node) -> Node:
+    return fma(r * r, horner(r, coefficients.EXPM1[r.dtype]), r)
+
+
 def _moderate_expm1(x: Node) -> Node:
     """expm1 where 2^n is a normal number. The sign of a zero is lost."""
     exponent = Exponent.nearest(x, 1 / LN2)
-    r, power = _remainder(x, exponent.value), exponent.power()
-    small = fma(r * r, horner(r, coefficients.EXPM1[x.dtype]), r)
-    return fma(power, small, power - 1)
+    power = exponent.power()
+    return fma(power, _small_expm1(_remainder(x, exponent.value)), power - 1)
 
 
 def _near_overflow(x: Node) -> Node:
@@ -138,3 +142,21 @@ def erf(x: Node) -> Node:
     size = at_most(abs(x), math.sqrt(format_of(x).precision * LN2))  # erf rounds to 1 there
     decay = fma(size, horner(size, [-c for c in coefficients.ERF[x.dtype]]), -size)
     return with_sign_of(x, abs(_moderate_expm1(decay)))
+
+
+def erfc(x: Node) -> Node:
+    """exp(-x^2) times a smooth factor. x^2 is in two terms, as exp would magnify its rounding."""
+    form = format_of(x)
+    size = at_most(abs(x), math.sqrt((form.bias + form.precision) * LN2))  # erfc rounds to 0 there
+    head = leading(size, form.precision // 2)
+    square, rest = head * head, (size - head) * (size + head)
+    scaling = Scaling(-square - rest)
+    n, (high, low) = scaling.exponent.value, per_binade(LONG_LN2, x)
+    decay = _small_expm1(fma(n, -high, -square) - fma(n, low, rest))
+    u = size / (size + 3)
+    factor = u * horner(u - 0.5, coefficients.ERFC[x.dtype])
+    # Both are still less their leading 1, so that little but the last roundings counts.
+    product = fma(factor, decay, factor) + decay
+    lowered = fma(product, scaling.lowering, scaling.lowering) / fma(size, 2, 1)
+    tail = lowered * scaling.exponent.power()
+    return select(x < 0, 2 - tail, tail)
