@@ -3,7 +3,6 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
-import scipy.special
 
 from foldry.compiler import ir
 from foldry.errors import UnsupportedError
@@ -24,13 +23,9 @@ def edges(dtype):
     return np.array([value for value in values if value >= limits.min], dtype)
 
 
-def ufunc_named(name):
-    return getattr(np, name, None) or getattr(scipy.special, name)
-
-
 @pytest.mark.parametrize("name", sorted(REAL))
 def test_ufuncs_at_edge_values(agrees, name):
-    ufunc = ufunc_named(name)
+    ufunc = getattr(np, name)
     types = ["float32", "float64"]
     if name not in ("exp", "exp2", "expm1", "sinh", "cosh"):  # these overflow float16
         types += ["bool", "int8", "uint8", "int64", "uint64"]
@@ -43,7 +38,7 @@ def test_ufuncs_at_edge_values(agrees, name):
 
 @pytest.mark.parametrize("name", sorted(COMPLEX))
 def test_complex_ufuncs(agrees, sample, name):
-    ufunc = ufunc_named(name)
+    ufunc = getattr(np, name)
     for dtype in ("complex64", "complex128"):
         agrees(ufunc, *(sample(9, dtype) for _ in range(ufunc.nin)))
 

@@ -153,16 +153,12 @@ def _logaddexp(a: Node, b: Node, *, exp: str, unit: float) -> Node:
     return ir.maximum(a, b) + unit * apply("log1p", apply(exp, gap))
 
 
-def _expit(x: Node) -> Node:
-    return 1 / (1 + apply("exp", -x))
-
-
 _SAME_NAME = "sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh"
 _maximum, _minimum, _multiply = _op("max", "or"), _op("min", "and"), _op("mul", "and")
 
 # By the ufunc's name. A function returns one node for each of the ufunc's results.
 REAL: dict[str, Callable[..., Any]] = {
-    **{name: _op(name) for name in (*_SAME_NAME.split(), "hypot", "copysign", "erf")},
+    **{name: _op(name) for name in (*_SAME_NAME.split(), "hypot", "copysign")},
     **{f"arc{name}": _op(f"a{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{name: _rounding(name) for name in ("floor", "ceil", "trunc", "rint")},
     "arctan2": _op("atan2"),
@@ -192,7 +188,6 @@ REAL: dict[str, Callable[..., Any]] = {
     "fmin": _ignoring_nan(_minimum),
     "logaddexp": functools.partial(_logaddexp, exp="exp", unit=1),
     "logaddexp2": functools.partial(_logaddexp, exp="exp2", unit=1 / math.log(2)),
-    "expit": _expit,
     **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (math.pi / 180)),
     **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (180 / math.pi)),
     "less": _comparison(operator.lt),

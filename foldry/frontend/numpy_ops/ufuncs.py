@@ -13,7 +13,7 @@ from foldry.compiler.ir import Node
 from foldry.compiler.reducers import OR
 from foldry.dtypes import BOOL, HALVES, DType
 from foldry.errors import unsupported
-from foldry.frontend.numpy_ops import arithmetic, complex_arithmetic
+from foldry.frontend.numpy_ops import arithmetic, complex_arithmetic, special
 from foldry.frontend.tracing import recording
 from foldry.frontend.tracing.aliasing import assign, writable
 from foldry.frontend.tracing.operands import (
@@ -39,6 +39,9 @@ _DISCONTINUOUS = _COMPARISONS | {
     np.floor, np.ceil, np.trunc, np.rint, np.floor_divide, np.remainder, np.fmod, np.divmod,
 }  # fmt: skip
 _NEGATIVE_POWER = Failure("ValueError", "Integers to negative integer powers are not allowed.")
+# Under its Array API switch, SciPy's public names are wrappers of the ufuncs in this module.
+_MODULES = {"numpy": "numpy", "scipy.special": "scipy.special._ufuncs"}
+_REAL_FORMS = {"numpy": arithmetic.REAL, "scipy.special": special.REAL}
 
 # Ufuncs with core dimensions, such as matmul: the module that has them fills this in.
 GENERALIZED: dict[str, Callable[..., Tracer]] = {}
@@ -89,11 +92,10 @@ def _compute(
     shape = ir.broadcast_shapes(*map(dims_of, operands))
     if ufunc in _DISCONTINUOUS:
         operands = [rounded(x) if isinstance(x, Tracer) else x for x in operands]
-    name = ufunc.__name__
-    if name == "power":
+    if ufunc is np.power:
         values: Any = _power(operands[0], operands[1], types[0])
     else:
-        values = _evaluate(name, [as_operand(x, t) for x, t in zip(operands, types, strict=False)])
+        values = _evaluate(ufunc, list(map(as_operand, operands, types)))
     results = []
     for value, result_type in zip(
         values if ufunc.nout > 1 else [values], types[ufunc.nin :], strict=True
@@ -108,11 +110,9 @@ def loop_types(
     ufunc: np.ufunc, types: tuple[Any, ...], dtype: Any = None, casting: Any = "same_kind"
 ) -> tuple[DType, ...]:
     """The types of the operands and then of the results, as NumPy's loop has them."""
-    name = ufunc.__name__
-    libraries = (np, sys.modules.get("scipy.special"))
-    is_standard = any(getattr(library, name, None) is ufunc for library in libraries)
-    if not is_standard or (name not in arithmetic.REAL and name not in GENERALIZED):
-        raise unsupported(f"numpy.{name}" if hasattr(np, name) else f"the ufunc {name}")
+    name, library = ufunc.__name__, _library(ufunc)
+    if not library or (name not in _REAL_FORMS[library] and name not in GENERALIZED):
+        raise unsupported(full_name(ufunc))
     if all(isinstance(t, type) for t in types):
         types = tuple(map(np.dtype, types))
     wanted = (None,) * ufunc.nin + (None if dtype is None else np.dtype(dtype),) * ufunc.nout
@@ -122,12 +122,25 @@ def loop_types(
     return tuple(map(supported, resolved))
 
 
-def _evaluate(name: str, operands: Sequence[Parts]) -> Any:
+def full_name(ufunc: np.ufunc) -> str:
+    """Such as `scipy.special.gammaln`. A ufunc does not know its own module."""
+    library = _library(ufunc)
+    return f"{library}.{ufunc.__name__}" if library else f"the ufunc {ufunc.__name__}"
+
+
+def _library(ufunc: np.ufunc) -> str:
+    for library, module in _MODULES.items():
+        if getattr(sys.modules.get(module), ufunc.__name__, None) is ufunc:
+            return library
+    return ""
+
+
+def _evaluate(ufunc: np.ufunc, operands: Sequence[Parts]) -> Any:
     if len(operands[0]) == 1:
-        return arithmetic.REAL[name](*(node for (node,) in operands))
-    if name not in complex_arithmetic.COMPLEX:
-        raise unsupported(f"numpy.{name} of complex numbers")
-    return complex_arithmetic.COMPLEX[name](*operands)
+        return _REAL_FORMS[_library(ufunc)][ufunc.__name__](*(node for (node,) in operands))
+    if ufunc.__name__ not in complex_arithmetic.COMPLEX:
+        raise unsupported(f"{full_name(ufunc)} of complex numbers")
+    return complex_arithmetic.COMPLEX[ufunc.__name__](*operands)
 
 
 def _comparable(a: Operand, b: Operand) -> list[Operand]:
@@ -150,12 +163,12 @@ def _power(base: Operand, exponent: Operand, dtype: DType) -> Any:
         exponent.demand_value("this power of an integer")
     x, y = as_operand(base, dtype), as_operand(exponent, dtype)
     if len(x) == 2 and isinstance(exponent, int | float) and not isinstance(exponent, Tracer):
-        return complex_arithmetic.constant_power(x, exponent) or _evaluate("power", [x, y])
+        return complex_arithmetic.constant_power(x, exponent) or _evaluate(np.power, [x, y])
     if len(x) == 1 and (known := _known_value(y[0])) is not None:
         if dtype.kind == "i" and known < 0:
             raise _NEGATIVE_POWER.exception()
-        return arithmetic.constant_power(x[0], known) or _evaluate("power", [x, y])
-    result = _evaluate("power", [x, y])
+        return arithmetic.constant_power(x[0], known) or _evaluate(np.power, [x, y])
+    result = _evaluate(np.power, [x, y])
     return fail_if_any(result, y[0] < 0, _NEGATIVE_POWER) if dtype.kind == "i" else result
 
 
