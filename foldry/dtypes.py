@@ -21,8 +21,20 @@ SUPPORTED = (BOOL, *INTEGERS, *FLOATS, COMPLEX64, COMPLEX128)
 BY_NAME = {dtype.name: dtype for dtype in SUPPORTED}
 
 
+def is_time(dtype: DType) -> bool:
+    """Whether it is datetime64 or timedelta64. These have too many units to list in SUPPORTED."""
+    return dtype.kind in "Mm"
+
+
+def named(name: str) -> DType:
+    """Raises KeyError unless arrays may have the type."""
+    return np.dtype(name) if name.startswith(("datetime64", "timedelta64")) else BY_NAME[name]
+
+
 def component(dtype: DType) -> DType:
-    """The type of a complex number's two parts; any other type is its own component."""
+    """The type of a complex number's two parts, or of a time's ticks; otherwise the type itself."""
+    if is_time(dtype):
+        return INT64
     return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
 

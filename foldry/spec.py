@@ -23,10 +23,10 @@ class Spec:
         if isinstance(shape, str | int):
             raise TypeError(f"a shape is a tuple of sizes and names, such as ({shape!r},)")
         given = np.dtype(dtype)
-        # Going by name makes one type of int64 and longlong, and drops the byte order.
-        known = dtypes.BY_NAME.get(given.name)
-        if known is None:
-            raise unsupported(f"arrays of type {given}")
+        try:  # Going by name makes one type of int64 and longlong, and drops the byte order.
+            known = dtypes.named(given.name)
+        except KeyError:
+            raise unsupported(f"arrays of type {given}") from None
         object.__setattr__(self, "shape", tuple(map(_size, shape)))
         object.__setattr__(self, "dtype", known)
 

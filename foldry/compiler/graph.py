@@ -11,6 +11,7 @@ from foldry.compiler import ir
 from foldry.compiler.ir import Node
 from foldry.compiler.reducers import Reducer
 from foldry.dtypes import INT64, DType
+from foldry.errors import unsupported
 from foldry.runtime.program import Failure, Interface
 from foldry.sizes import Shape, Size
 from foldry.spec import Spec
@@ -57,6 +58,8 @@ def array_input(number: int, spec: Spec) -> tuple[Node, ...]:
 
 def scalar_input(number: int, dtype: DType) -> Node:
     """The real number that is input `number`, passed by value."""
+    if dtypes.is_time(dtype):
+        raise unsupported(f"a {dtype} scalar as an argument", "pass an array")
     return Node("scalar", (), dtype, (), number)
 
 

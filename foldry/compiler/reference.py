@@ -10,7 +10,7 @@ from foldry import sizes
 from foldry.compiler import ir
 from foldry.compiler.graph import Graph
 from foldry.compiler.ir import Node
-from foldry.dtypes import FLOAT32, FLOAT64, HALVES, DType
+from foldry.dtypes import FLOAT32, FLOAT64, HALVES, DType, is_time
 from foldry.sizes import Symbolic
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -43,7 +43,7 @@ def run(graph: Graph, inputs: Sequence[Any], *, wide: bool = False) -> list[Any]
         if len(output.parts) == 2:
             result = result.astype(np.result_type(result, np.complex64))
             result.imag = next(values)
-        results.append(result)
+        results.append(result.view(output.spec.dtype) if is_time(output.spec.dtype) else result)
     return results
 
 

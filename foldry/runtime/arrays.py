@@ -141,8 +141,10 @@ def layout_of(x: Any) -> Layout:
 
 
 def as_tensor(x: Any) -> Any:
-    """A NumPy result as a torch tensor over the same memory."""
+    """A NumPy result as a torch tensor over the same memory. Times stay, since torch has none."""
     torch, array = sys.modules["torch"], np.asarray(x)
+    if dtypes.is_time(array.dtype):
+        return x
     if array.dtype.type is BFLOAT16.type:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
@@ -150,6 +152,8 @@ def as_tensor(x: Any) -> Any:
 
 def returning_tensor(launch: Callable[..., Any], dtype: DType) -> Callable[..., Any]:
     """`launch` and then `as_tensor`, with what depends on the result's type settled beforehand."""
+    if dtypes.is_time(dtype):
+        return launch
     convert = as_tensor if dtype == BFLOAT16 else sys.modules["torch"].from_numpy
     return lambda *inputs: convert(np.asarray(launch(*inputs)))
 
@@ -297,6 +301,9 @@ def copy_into(outs: Sequence[Any], results: Sequence[Any], casting: Any) -> None
             raise ValueError(f"out must have shape {tuple(result.shape)}, not {tuple(out.shape)}")
         if not np.can_cast(_dtype_of(result), _dtype_of(out), casting):
             raise TypeError(f"out must be able to hold {_dtype_of(result)}, and {out.dtype} cannot")
+        if dtypes.is_time(_dtype_of(result)) and _dtype_of(out) != result.dtype:
+            # NumPy reduces in the unit of `out`, which a cast of the result cannot make up for.
+            raise unsupported(f"an out of type {out.dtype} for {result.dtype}")
         if isinstance(out, np.ndarray | np.generic) and not out.flags.writeable:
             raise ValueError("out is read-only")
     for out, result in zip(outs, results, strict=True):

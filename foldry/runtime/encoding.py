@@ -67,7 +67,7 @@ def _encode_spec(spec: Spec) -> dict[str, Any]:
 
 
 def _decode_spec(data: dict[str, Any]) -> Spec:
-    return Spec(map(sizes.decode, data["shape"]), dtypes.BY_NAME[data["dtype"]])
+    return Spec(map(sizes.decode, data["shape"]), dtypes.named(data["dtype"]))
 
 
 def _encode_step(step: Step) -> dict[str, Any]:

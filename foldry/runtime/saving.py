@@ -181,5 +181,5 @@ def _encode_array(captured: Any, blobs: _Blobs) -> dict[str, Any]:
 
 
 def _decode_array(data: dict[str, Any], blobs: memoryview) -> Any:
-    flat = np.frombuffer(blobs[slice(*data["data"])], dtypes.BY_NAME[data["dtype"]])
+    flat = np.frombuffer(blobs[slice(*data["data"])], dtypes.named(data["dtype"]))
     return flat.reshape(data["shape"]).copy()  # aligned, and free of the rest of the file

@@ -26,14 +26,48 @@ _WORKING = {
 }
 
 
+class Times(Tracer):
+    """A datetime64 or timedelta64 array, as int64 `ticks` of its unit.
+
+    Asking for its `parts` is refused, so no operation can take the ticks for plain integers.
+    """
+
+    __slots__ = ("ticks",)
+
+    def __init__(self, dtype: DType, ticks: Tracer) -> None:
+        super().__init__(dtype, ())
+        self.ticks = ticks
+        del self.parts
+
+    @property
+    def dims(self) -> Shape:
+        return self.ticks.dims
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "parts":
+            raise time_refusal(self.dtype)
+        return super().__getattr__(name)
+
+
+def time_refusal(dtype: DType) -> UnsupportedError:
+    return unsupported(
+        f"this use of {dtype}", "only extremes, their indices, sums and means of times are traced"
+    )
+
+
 def supported(dtype: Any) -> DType:
-    """The element type that `dtype` names, or an UnsupportedError."""
-    return dtype if isinstance(dtype, np.dtype) and dtype in _WORKING else Spec((), dtype).dtype
+    """The type of number that `dtype` names, or an UnsupportedError."""
+    if isinstance(dtype, np.dtype) and dtype in _WORKING:
+        return dtype
+    known = Spec((), dtype).dtype
+    if dtypes.is_time(known):
+        raise time_refusal(known)
+    return known
 
 
 def working(dtype: DType) -> DType:
     """The type of the nodes that hold a tracer of `dtype`."""
-    return _WORKING[dtype]
+    return _WORKING[supported(dtype)]
 
 
 def is_inexact(dtype: DType) -> bool:
@@ -84,6 +118,8 @@ def from_input(nodes: Parts) -> Tracer:
     """The tracer for an array that belongs to the caller."""
     dtype = nodes[0].dtype if len(nodes) == 1 else np.promote_types(nodes[0].dtype, np.complex64)
     result = Tracer(dtype, tuple(ir.cast(node, working(dtype)) for node in nodes))
+    if dtypes.is_time(given := recording.current().inputs[nodes[0].attr[0]].spec.dtype):
+        result = Times(given, result)
     result.memory = Memory(writable=False, aliases=[])
     return result
 
@@ -155,6 +191,8 @@ def as_element_of(value: Any, dtype: DType) -> Tracer:
 
 def stored(x: Operand, dtype: DType) -> Parts:
     """The nodes of `x` as an array of `dtype` holds them."""
+    if isinstance(x, Times) and x.dtype == dtype:
+        return x.ticks.parts
     if dtype not in HALVES:
         return convert(x, dtype)
     # Going through float32 would round a float64 twice.
