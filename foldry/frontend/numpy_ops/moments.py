@@ -13,13 +13,14 @@ from foldry.compiler.reducers import SUM, CarefulExtreme, Reducer
 from foldry.compiler.scaled import ScaledMoments, ScaledSquares
 from foldry.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
 from foldry.errors import unsupported
-from foldry.frontend.numpy_ops import reductions
+from foldry.frontend.numpy_ops import reductions, times
 from foldry.frontend.numpy_ops.folding import Fold, ask_numpy, cast_first
 from foldry.frontend.numpy_ops.ufuncs import fail_if_any
 from foldry.frontend.numpy_ops.views import broadcast_to, permuted
 from foldry.frontend.tracing.aliasing import deliver
 from foldry.frontend.tracing.operands import (
     UNSET,
+    Times,
     check_broadcasts,
     common_type,
     convert,
@@ -28,6 +29,7 @@ from foldry.frontend.tracing.operands import (
     lift,
     operand,
     promote,
+    supported,
     working,
 )
 from foldry.frontend.tracing.tracer import Parts, Tracer, implements
@@ -43,6 +45,8 @@ def _mean(
     original: Any, a: Any, axis: Any, dtype: Any, out: Any, keepdims: Any, where: Any
 ) -> Tracer:
     x = lift(a)
+    if isinstance(x, Times):
+        return deliver(times.mean(reductions.reduce, x, axis, dtype, keepdims, where), out)
     result_type = ask_numpy(original, x, axis=axis, dtype=dtype)
     fold = Fold(x, axis, keepdims, where)
     if original is np.nanmean:
@@ -201,6 +205,7 @@ def average(
 ) -> Any:
     """Weighted mean over the given axes; with `returned`, also the sum of the weights."""
     x = lift(a)
+    supported(x.dtype)  # unlike numpy.mean, this takes no times
     fold = Fold(x, axis, keepdims)
     if weights is None:
         result = mean(x, axis, keepdims=keepdims)

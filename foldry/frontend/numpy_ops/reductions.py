@@ -26,12 +26,14 @@ from foldry.compiler.reducers import (
 from foldry.compiler.scaled import FlushedProduct, ScaledProduct, multiply
 from foldry.dtypes import BOOL, INT64, UINT8
 from foldry.errors import unsupported
+from foldry.frontend.numpy_ops import times
 from foldry.frontend.numpy_ops.arithmetic import isfinite
 from foldry.frontend.numpy_ops.folding import Fold, ask_numpy, cast_first
 from foldry.frontend.numpy_ops.ufuncs import elementwise, fail_if_any
 from foldry.frontend.tracing.aliasing import deliver
 from foldry.frontend.tracing.operands import (
     UNSET,
+    Times,
     cast,
     is_inexact,
     lift,
@@ -134,6 +136,8 @@ def reduce(
     if ufunc not in _FOLDS:
         raise unsupported(f"numpy.{ufunc.__name__}.reduce")
     x = lift(a)
+    if isinstance(x, Times):
+        return deliver(times.reduce(reduce, ufunc, x, axis, dtype, keepdims, initial, where), out)
     result_type = ask_numpy(ufunc.reduce, x, axis=axis, dtype=dtype)
     fold = Fold(x, axis, keepdims, where)
     has_initial = initial is not UNSET and initial is not None
@@ -168,6 +172,8 @@ def _arg_extreme(
     reducer: ArgExtreme, a: Any, axis: Any, out: Any, keepdims: Any, *, skip_nans: bool = False
 ) -> Tracer:
     x = rounded(lift(a))
+    if isinstance(x, Times):
+        x = times.ranked(x, nat_is_largest=reducer.largest)
     ask_numpy(np.nanargmax if skip_nans else np.argmax, x, axis=axis)
     fold = Fold(x, axis, keepdims)
     if skip_nans:
@@ -360,4 +366,6 @@ def minmax(
 def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = UNSET) -> Tracer:
     """The largest element less the smallest."""
     smallest, largest = minmax(a, axis, keepdims=keepdims)
+    if isinstance(smallest, Times) and isinstance(largest, Times):
+        return deliver(times.span(smallest, largest), out)
     return deliver(largest - smallest, out)
