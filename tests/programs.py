@@ -5,6 +5,7 @@ Every value is a small whole number, so that no rounding can flip a branch and r
 
 import contextlib
 import itertools
+import numbers
 import random
 import sys
 from collections import Counter
@@ -98,6 +99,7 @@ _CLOSED = {
         "{v} = {b}", "{v} = {b}", "r = {t}", "{v}, {v} = {b}, {p}", "{v} = {view}",
         "{v}, {v} = pair({b}, other={p})", "u = {b}\nu[{m}] = {k}", "w = {b}\nw += {t}",
         "u = {b}\nu[1:] = {b}[:-1]", "if {c}:\n{block}", "if {c}:\n{block}\nelse:\n{block}",
+        "cell = np.asarray({b}.max())\nalias = cell\ncell += {k}\nr = alias[()]",
         "for _ in range(2):\n{block}", "with np.errstate(all='ignore'):\n{block}",
     ],
 }  # fmt: skip
@@ -118,6 +120,7 @@ _ONLY_OPEN = {
         "{p} += {b}", "{p} -= {t}", "{p} *= -1", "{p}[{m}] = {t}", "{p}[{m}] += 1",
         "{p}[1:] = {b}[:-1]", "{p}[0, 1] = {t}", "{p}[:, 2] += 1", "{p}.fill({k})",
         "np.minimum({b}, {k}, out={p})", "np.copyto({p}, {b})", "{p}.sort()", "{p}.flat[3] = {k}",
+        "put = {p}.__setitem__\nput(0, {k})", "log.append({a}.max().item())",
         "{p} = {b}", "{p} = {view}", "{v} = {b}\n{v} = {view}\n{v} += 1", "bump({view})",
         "log.append({s})", "log.append({a})", "items.append({b})", "K = int({t})",
         "state['count'] += 1", "box.scale = int({t})", "kept.append({b})", "kept.append({p})",
@@ -205,8 +208,7 @@ def _observe(fn, scope):
     try:
         result = fn(*(scope[name] for name in ("x", "y", "n", "items")))
     except Exception as error:
-        result = type(error), error.args if type(error) is ValueError else ()
-        result = result[0], [x for x in result[1] if not isinstance(x, str)]
+        result = type(error), [x for x in error.args if isinstance(x, numbers.Number)]
     seen = {name: scope[name] for name in ("x", "y", "G", "K", "items", "state", "log")}
     draws = scope["rng"].bit_generator.state["state"]["state"]
     return {"result": result, "box": vars(scope["box"]), "draws": draws, **seen}
@@ -239,7 +241,7 @@ def _assert_same(actual, expected):
 
 @contextlib.contextmanager
 def _counting(counts):
-    """Counts launches of deferred work, and of proved graphs, and the proofs."""
+    """Counts the launches of deferred work, and the graphs that are proved closed."""
     launch, bound = pending.Pending._launch, Fused._bound
 
     def counted_launch(self, places, stored):
@@ -259,11 +261,10 @@ def _counting(counts):
 
 
 @contextlib.contextmanager
-def _deferring_everything(patience):
+def _deferring_everything(cost):
     with (
-        mock.patch.multiple(pending, LARGE=0, _PLANNING=0),
-        mock.patch.multiple(running, _ROUTING=patience, _RECORDING=0),
-        mock.patch.object(pending, "_LAUNCHING", 0),
+        mock.patch.multiple(pending, LARGE=0, _PLANNING=0, _LAUNCHING=0),
+        mock.patch.multiple(running, _ROUTING=cost, _RECORDING=0),
     ):
         yield
 
@@ -283,8 +284,7 @@ def check(seed, shape=SMALL):
             exec(change, plain)
             exec(change, jitted)
             proofs, expected = counts["proofs"], _observe(plain["f"], plain)
-            with mock.patch.object(type(fn), "_call_open", autospec=True) as spy:
-                spy.side_effect = _CALL_OPEN
+            with mock.patch.object(fn, "_call_open", wraps=fn._call_open) as spy:
                 actual = _observe(fn, jitted)
             counts["replays"] += not spy.called and proofs == counts["proofs"]
             try:
@@ -292,9 +292,6 @@ def check(seed, shape=SMALL):
             except AssertionError as error:
                 raise AssertionError(f"{program}\n# call {call}: {error}") from None
     return {name for name in ("batches", "replays") if counts[name]}
-
-
-_CALL_OPEN = type(foldry.jit(abs))._call_open
 
 
 def main(first, last):

@@ -5,7 +5,7 @@ import functools
 import programs
 import pytest
 
-SEEDS, LARGE_SEEDS = range(30), range(100, 106)
+SEEDS, LARGE_SEEDS = range(90), range(100, 112)
 _check = functools.cache(programs.check)
 
 
