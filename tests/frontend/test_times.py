@@ -79,12 +79,13 @@ def test_eager_and_jit_keep_each_calls_unit():
     def extremes(x):
         return x.min(1), x.max(1)
 
-    fused = foldry.jit(extremes, strict=True)
+    fused = foldry.jit(extremes)
     for dtype in ["M8[s]", "M8[D]", "m8[D]", ">M8[s]", "int64"]:
         x = times(dtype)
         for _ in range(3):  # a repeated call takes the native way
             assert_same(fused(x), extremes(x))
             assert_same(foldry.minmax(x, 1), minmax(x, 1))
+        assert "1 kernel for" in fused.explain(x)
         assert "1 kernel for" in foldry.minmax.explain(x, 1)
 
 

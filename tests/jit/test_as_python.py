@@ -251,6 +251,16 @@ def makes_an_array_like_a_transpose(x, state):
 
 
 @case
+def writes_in_other_ways(x, state):
+    records = x.view([("value", "f8")])
+    record, first = records[0], x * 2 + 1
+    record["value"] = 5
+    second = x * 2 + 1
+    x.__setitem__(1, 7)
+    return first, second
+
+
+@case
 def looks_at_its_frame(x, state):
     y = x * 2 + 1
     return locals()["y"].sum() + eval("y.max()") + y[0]
@@ -400,6 +410,15 @@ def test_tensors_in_an_open_function(x):
     ordered, weight = foldry.jit(fn)(tensor, state)
     assert torch.equal(ordered, (tensor * 2).sort(descending=True).values)
     assert weight is state["weight"] and torch.equal(state["sum"], (tensor * tensor).sum())
+
+
+def test_torchs_own_functions_and_methods_on_a_tensor(x):
+    torch = pytest.importorskip("torch")
+
+    def fn(x):
+        return torch.cat([torch.softmax(x * 2 + 1, 0), x.sigmoid()]).sum() + (x * x).sum()
+
+    torch.testing.assert_close(foldry.jit(fn)(torch.from_numpy(x)), fn(torch.from_numpy(x)))
 
 
 @pytest.mark.parametrize("name", ["sum", "closed", "open"])

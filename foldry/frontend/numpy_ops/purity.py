@@ -42,7 +42,8 @@ def is_constant(x: Any) -> bool:
     if kind in (tuple, frozenset, slice):
         return all(map(is_constant, (x.start, x.stop, x.step) if kind is slice else x))
     if issubclass(kind, np.generic | np.dtype | np.finfo | np.iinfo):
-        return kind is not np.void  # which may be a view of a record
+        is_numpys = package_of(kind) in ("numpy", "ml_dtypes")
+        return is_numpys and kind is not np.void  # which may be a view of a record
     if kind is np.ufunc:
         return any(
             getattr(sys.modules.get(name), x.__name__, None) is x

@@ -37,7 +37,7 @@ _TRUSTED = {"builtins", "_operator", "math", "cmath", "time", "numpy", "warnings
 _ON_ANYTHING = set(map(id, (type, isinstance, issubclass, callable, id, operator.is_, typing.cast)))
 _ON_CONTAINERS = set(map(id, (len, operator.getitem, operator.setitem, operator.delitem)))
 _WRITING_FILES = ("open", "save", "savez", "savetxt", "tofile", "dump", "memmap", "open_memmap")
-_CACHED = type(functools.cache(len))  # its author has declared it pure
+_CACHED = type(functools.cache(len))
 _PLAIN_DESCRIPTORS = (
     types.FunctionType, types.MemberDescriptorType, types.GetSetDescriptorType, staticmethod,
     types.MethodDescriptorType, classmethod, type(vars(namedtuple("_", "x"))["x"]),
@@ -64,7 +64,7 @@ def is_inert(x: Any) -> bool:
         return not x.dtype.hasobject
     if kind in ATOMS or kind in CONTAINERS or kind in _ITERATORS or kind in _VIEWS:
         return True
-    return issubclass(kind, _INERT + _INERT_TOO)
+    return issubclass(kind, _INERT + _INERT_TOO) and kind is not np.void  # a view of a record
 
 
 def is_default(kind: type, method: str) -> bool:
@@ -75,8 +75,9 @@ def is_default(kind: type, method: str) -> bool:
 def is_plain_attribute(owner: Any, name: str) -> bool:
     """Whether reading it is a mere look-up."""
     kind, missing = type(owner), object()
-    if kind is types.ModuleType:
-        return True
+    if kind is types.ModuleType:  # these two only import their parts on demand
+        is_computed = name not in vars(owner) and "__getattr__" in vars(owner)
+        return not is_computed or owner.__name__ in ("numpy", "scipy")
     if not is_default(kind, "__getattribute__"):
         return False
     found = inspect.getattr_static(owner, name, missing)
@@ -87,32 +88,40 @@ def is_plain_attribute(owner: Any, name: str) -> bool:
 
 def reached_by(fn: Any, values: Sequence[Any]) -> list[Any] | None:
     """The arrays that this call could write to, or None if that could be any."""
-    owner, found = values[0] if values else None, list[Any]()
-    if getattr(fn, "__name__", None) in _WRITING_FILES:  # which an array may map
-        return None
+    owner, name = values[0] if values else None, getattr(fn, "__name__", None)
     if id(fn) in _ON_ANYTHING:
-        return found
+        return []
     if (fn is getattr or fn is hasattr or fn is setattr) and len(values) > 1:
         if type(owner) is np.ndarray:
             return [owner] * (fn is setattr)
-        is_plain = (
-            is_inert(owner)
-            or type(owner) is threading.local
-            or is_plain_attribute(owner, values[1])
-        )
-        return (
-            found
-            if is_plain and (fn is not setattr or is_default(type(owner), "__setattr__"))
-            else None
-        )
+        if fn is setattr and not is_default(type(owner), "__setattr__"):
+            return None
+        is_plain = is_inert(owner) or type(owner) is threading.local
+        return [] if is_plain or is_plain_attribute(owner, values[1]) else None
+    if _is_bound(fn):
+        if type(fn.__self__) in CONTAINERS and name in ("append", "get", "items"):
+            return []
+        values = (fn.__self__, *values)
     if type(owner) in CONTAINERS and id(fn) in _ON_CONTAINERS:
-        return found if _collect(values[1:2], []) else None
-    if type(fn) is types.BuiltinMethodType and type(fn.__self__) is not types.ModuleType:
-        is_lookup = type(fn.__self__) in CONTAINERS and fn.__name__ in ("append", "get", "items")
-        return found if is_lookup or _collect((fn.__self__, *values), found) else None
-    is_pythons = type(fn) is np.ufunc and all("O" in loop for loop in fn.types)  # of frompyfunc
-    is_trusted = package_of(fn) in _TRUSTED or has_traced_form(fn) or type(fn) is _CACHED
-    return found if is_trusted and not is_pythons and _collect(values, found) else None
+        values = values[1:2]
+    found: list[Any] = []
+    return found if _is_trusted(fn, values) and _collect(values, found) else None
+
+
+def _is_trusted(fn: Any, values: Sequence[Any]) -> bool:
+    """Whether it touches no array but those that it is given."""
+    if type(fn) is _CACHED:  # as libraries' tests of types are
+        return any(isinstance(x, type | types.ModuleType) for x in values)
+    if type(fn) is np.ufunc:
+        return not all("O" in loop for loop in fn.types)  # as one from `frompyfunc` has
+    if getattr(fn, "__name__", None) in _WRITING_FILES:  # which an array may map
+        return False
+    return _is_bound(fn) or package_of(fn) in _TRUSTED or has_traced_form(fn)
+
+
+def _is_bound(fn: Any) -> bool:
+    is_builtin = type(fn) in (types.BuiltinMethodType, types.MethodWrapperType)
+    return is_builtin and fn.__self__ is not None and type(fn.__self__) is not types.ModuleType
 
 
 def _collect(values: Iterable[Any], found: list[Any], depth: int = 0) -> bool:

@@ -38,7 +38,7 @@ from foldry.frontend.tracing.hazards import (
     is_plain_attribute,
     raises_on_errors,
 )
-from foldry.frontend.tracing.operands import lift_out_of_reach
+from foldry.frontend.tracing.operands import lift_out_of_reach, stored
 from foldry.frontend.tracing.routing import Proxy, Thunk, Tracing, name_of, unbound
 from foldry.frontend.tracing.tracer import Tracer
 from foldry.trees import Outline
@@ -320,10 +320,10 @@ class Proof(Tracing):
                 seen.add(key)
             return isinstance(x, Tracer)
 
-        for node in ir.walk(part for x in trees.flatten(result, is_leaf)[0] for part in x.parts):
-            depths[node] = max(map(depths.__getitem__, node.args), default=0) + (
-                node.op == "reduce"
-            )
+        returned, _ = trees.flatten(result, is_leaf)
+        for node in ir.walk(part for x in returned for part in stored(x, x.dtype)):
+            below = max((depths[arg] for arg in node.args), default=0)
+            depths[node] = below + (node.op == "reduce")
         excess = max(depths.values(), default=0) - MOST_DEPENDENT_REDUCTIONS
         self.recording.hand_over("a long Python loop", excess)
 
@@ -365,13 +365,20 @@ class _Foreign(Proxy):
         return _inside(self)[0].call(self, *args, **kwargs)()
 
     def __instancecheck__(self, x: Any) -> bool:
-        if type(kind := _inside(self)[1]) not in (type, enum.EnumType, abc.ABCMeta):
+        proof, kind, _ = _inside(self)
+        if type(kind) is abc.ABCMeta:
+            token = proof.guards.name(abc.get_cache_token)  # it changes with each `register`
+            proof.guards.expect(f"{token}() == {abc.get_cache_token()}")
+        elif type(kind) not in (type, enum.EnumType):
             _refuse(self)
         return issubclass(x.__class__, kind)
 
     def __eq__(self, other: Any) -> bool:
         proof, x, _ = _inside(self)
-        if id(type(x).__eq__) != id(object.__eq__) or not proof._is_decided(self, other):
+        is_own = any(
+            getattr(type(x), name) is not vars(object)[name] for name in ("__eq__", "__ne__")
+        )
+        if is_own or not proof._is_decided(self, other):
             _refuse(self)
         return self is other
 

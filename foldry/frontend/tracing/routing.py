@@ -12,6 +12,7 @@ import numpy as np
 from foldry.compiler import ir, reference
 from foldry.errors import UnsupportedError, is_library, package_of
 from foldry.frontend.numpy_ops.stand_ins import CONSTRUCTORS, has_traced_form, traced_form
+from foldry.frontend.numpy_ops.ufuncs import full_name
 from foldry.frontend.tracing import recording
 from foldry.frontend.tracing.capturing import PATIENT_RUNS, conversion
 from foldry.frontend.tracing.recording import Retrace
@@ -98,7 +99,9 @@ def unbound(
 
 def name_of(fn: Any) -> str:
     """Such as `numpy.linalg.inv` and `ndarray.sort`."""
-    module = "numpy" if type(fn) is np.ufunc else getattr(fn, "__module__", None)
+    if type(fn) is np.ufunc:
+        return full_name(fn)
+    module = getattr(fn, "__module__", None)
     name = getattr(fn, "__qualname__", getattr(fn, "__name__", type(fn).__name__))
     return (
         f"{module.lstrip('_')}.{name}" if isinstance(module, str) and module != "builtins" else name

@@ -61,6 +61,8 @@ class Run(Router):
             fn, args = args[0], args[1:]
         elif fn is getattr and type(args[0]) is ModuleType:
             return functools.partial(fn, *args)
+        if not callable(fn) and type(fn) is not Method:  # Python says why, in its own words
+            return functools.partial(operator.call, *self._real("", (fn,)))
         plain: Call = fn, args, kwargs
         if type(fn) is Method:
             kind = list if type(fn.source) is Holding else type(lazy.example(fn.source))
@@ -237,13 +239,28 @@ class Run(Router):
 
 
 class RunOnViews(Run):
-    """For tensors that come as NumPy arrays: those that the code meets elsewhere join them."""
+    """For tensors that come as NumPy arrays. Each library is given operands of its own kind."""
 
     def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Thunk:
-        is_numpys = has_traced_form(args[0] if fn is operator.call and args else fn)
-        if is_numpys and any(map(arrays.is_tensor, args)) and any(map(_holds_array, args)):
+        if fn is operator.call and args:
+            fn, args = args[0], args[1:]
+        is_torchs = "torch" in (package_of(fn), package_of(unbound(fn, args, kwargs)[0]))
+        is_torchs |= arrays.is_tensor(getattr(fn, "__self__", None))
+        if is_torchs or (fn is getattr and _size(args[0]) and not hasattr(np.ndarray, args[1])):
+            args = tuple(map(_as_tensors, self._real(name_of(fn), args)))
+        elif (
+            has_traced_form(fn)
+            and any(map(arrays.is_tensor, args))
+            and any(map(_holds_array, args))
+        ):
             args = tuple(arrays.adopt(x) if arrays.is_tensor(x) else x for x in args)
         return super().call(fn, *args, **kwargs)
+
+
+def _as_tensors(x: Any) -> Any:
+    if type(x) in (tuple, list):
+        return type(x)(map(_as_tensors, x)) if _holds_array(x) else x
+    return arrays.as_tensor(x) if type(x) is np.ndarray else x
 
 
 def _itself(x: Any) -> Any:

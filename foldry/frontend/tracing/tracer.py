@@ -163,7 +163,7 @@ class Tracer:
         if any(isinstance(x, Ragged) for x in inputs):
             return NotImplemented
         if getattr(np.ufunc, method) not in IMPLEMENTATIONS:
-            raise unsupported(f"numpy.{ufunc.__name__}.{method}")
+            raise unsupported(f"{'numpy.' * hasattr(np, ufunc.__name__)}{ufunc.__name__}.{method}")
         return _dispatch(getattr(np.ufunc, method), ufunc, *inputs, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
