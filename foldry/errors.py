@@ -2,6 +2,7 @@
 
 import contextlib
 import linecache
+import signal
 import sys
 import traceback
 from collections.abc import Iterator
@@ -55,8 +56,21 @@ def users_line() -> str:
     return ""
 
 
-def unsupported(what: str, advice: str = "", place: str | None = None) -> UnsupportedError:
+def raise_if_signalled(error: BaseException) -> None:
+    """Call before swallowing an error. One from a signal's handler, such as a timeout, goes on."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = {getattr(getattr(x, "func", x), "__code__", None) for x in handlers}
+    if any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__)):
+        raise error
+
+
+def unsupported(
+    what: str,
+    advice: str = "",
+    place: str | None = None,
+    kind: type[UnsupportedError] = UnsupportedError,
+) -> UnsupportedError:
     place = users_line() if place is None else place
-    error = UnsupportedError(f"foldry does not support {what}{': ' * bool(advice)}{advice}{place}")
+    error = kind(f"foldry does not support {what}{': ' * bool(advice)}{advice}{place}")
     error.cause, error.place = what, place
     return error

@@ -15,6 +15,7 @@ from unittest import mock
 import numpy as np
 
 import foldry
+from foldry.frontend.api.habits import Habit
 from foldry.frontend.tracing import pending, running
 from foldry.frontend.tracing.fusing import Fused
 
@@ -284,7 +285,9 @@ def check(seed, shape=SMALL):
             exec(change, plain)
             exec(change, jitted)
             proofs, expected = counts["proofs"], _observe(plain["f"], plain)
-            with mock.patch.object(fn, "_call_open", wraps=fn._call_open) as spy:
+            with mock.patch.object(
+                Habit, "__call__", autospec=True, side_effect=Habit.__call__
+            ) as spy:
                 actual = _observe(fn, jitted)
             counts["replays"] += not spy.called and proofs == counts["proofs"]
             try:

@@ -6,6 +6,7 @@ import copy
 import hashlib
 import json
 import pickle
+import signal
 import subprocess
 import sys
 import traceback
@@ -17,6 +18,7 @@ import pytest
 import scipy.stats
 
 import foldry
+from foldry import Module
 
 CASES = {}
 
@@ -309,6 +311,19 @@ def test_a_file_that_is_saved_over_a_map_of_it(x, tmp_path):
     assert_same(fn(str(tmp_path / "x.npy")), x * 2 + 1)
 
 
+def test_a_timeout_during_the_first_call_is_not_swallowed(x, monkeypatch):
+    def expire(number, frame):
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGUSR1, expire)
+    monkeypatch.setattr(Module, "bind", lambda *_: signal.raise_signal(signal.SIGUSR1))
+    try:
+        with pytest.raises(TimeoutError):
+            foldry.jit(lambda x: x.sum())(x)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
 def test_an_unused_value_still_raises(x):
     fn = foldry.jit(lambda x, ids: x.mean() * len(x[ids]))
     assert [fn(x, np.array([0, 1])) for _ in range(3)] == [8] * 3
@@ -410,6 +425,9 @@ def test_tensors_in_an_open_function(x):
     ordered, weight = foldry.jit(fn)(tensor, state)
     assert torch.equal(ordered, (tensor * 2).sort(descending=True).values)
     assert weight is state["weight"] and torch.equal(state["sum"], (tensor * tensor).sum())
+    own = tensor.clone()
+    foldry.jit(fn)(own, state)
+    assert own.resize_(len(x) + 100).shape == (len(x) + 100,)
 
 
 def test_torchs_own_functions_and_methods_on_a_tensor(x):

@@ -176,15 +176,13 @@ _KNOWN = {id(x) for x in (*_STAND_INS, *IMPLEMENTATIONS, *_OPERATORS, abs, round
 
 
 def _is_softmax(fn: Any) -> bool:
-    return (
-        type(fn) is types.FunctionType and fn.__name__ in _SOFTMAXES and package_of(fn) == "scipy"
-    )
+    is_named = type(fn) is types.FunctionType and fn.__name__ in _SOFTMAXES
+    return is_named and package_of(fn) == "scipy"
 
 
 def _is_array_method(fn: Any) -> bool:
-    return type(fn) is types.MethodDescriptorType and issubclass(
-        fn.__objclass__, np.ndarray | np.generic
-    )
+    is_method = type(fn) is types.MethodDescriptorType
+    return is_method and issubclass(fn.__objclass__, np.ndarray | np.generic)
 
 
 def has_traced_form(fn: Any) -> bool:
@@ -198,17 +196,7 @@ def has_traced_form(fn: Any) -> bool:
 def traced_form(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[..., Any]:
     """What to call with these arguments."""
     name = getattr(fn, "__name__", "")
-    if fn is Tracer.copy or fn is np.ndarray.copy or "order" in kwargs:
-        order = kwargs.get("order", args[1] if name != "ravel" and len(args) == 2 else "C")
-        if type(order) is str and order.upper() in ("C", "F") and fn not in (np.reshape, np.ravel):
-            recording.current().asked_orders.add(order.upper())
-    if (
-        any(fn is like for like in LIKE)
-        and args
-        and type(x := args[0]) is Tracer
-        and memory_order(x.parts[0], x.recording.orders) != ()
-    ):
-        x.recording.asked_orders.add("F")  # at any rate, an order that no operand gives
+    _note_order(fn, args, kwargs)
     if (fn is operator.mul or fn is operator.imul) and {list, tuple, str} & set(map(type, args)):
         for x in args:
             if isinstance(x, Tracer) and x.is_scalar and x.dtype.kind in "biu":
@@ -226,6 +214,17 @@ def traced_form(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callabl
     if type(fn) is type and issubclass(fn, np.number) and len(args) == 1 and _holds_data(args[0]):
         return lambda x: cast(lift(x), supported(fn))
     return _STAND_INS.get(fn, fn) if id(fn) in _KNOWN else fn
+
+
+def _note_order(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Kernels take no notice of a layout that the code asks for, but its results must."""
+    order = kwargs.get("order") if fn is not np.reshape and fn is not np.ravel else None
+    if order is None and (fn is Tracer.copy or fn is np.ndarray.copy):
+        order = args[1] if args[1:] else "C"
+    if any(fn is like for like in LIKE) and args and type(x := args[0]) is Tracer:
+        order = order if memory_order(x.parts[0], x.recording.orders) == () else "F"
+    if type(order) is str and order.upper() in ("C", "F"):
+        recording.current().asked_orders.add(order.upper())
 
 
 def _lifted(x: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from foldry import pipeline, sizes, trees
 from foldry.compiler.graph import Graph
-from foldry.errors import unsupported
+from foldry.errors import raise_if_signalled, unsupported
 from foldry.frontend.tracing.capturing import Captured, capture
 from foldry.frontend.tracing.layouts import Kind, order_of
 from foldry.frontend.tracing.recording import ACTIVE, Handover, is_tracing
@@ -53,11 +53,14 @@ class Fused(Dispatcher):
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """What a call with these arguments fuses, and how it is scheduled."""
         leaves, outline = trees.flatten((args, kwargs), arrays.is_leaf)
-        adopted = list(map(arrays.adopt, leaves))
-        traced = self._capture(outline, list(_kinds(adopted, None)), hides_sizes=False)
-        return self._explained(traced, adopted)
+        return self._explain(outline, leaves)
 
-    def _explained(self, traced: Traced, adopted: list[Any]) -> str:
+    def _explain(self, outline: Outline, leaves: list[Any]) -> str:
+        kinds = list(_kinds(list(map(arrays.adopt, leaves)), None))
+        return self._explained(self._capture(outline, kinds, hides_sizes=False), leaves)
+
+    def _explained(self, traced: Traced, leaves: list[Any]) -> str:
+        adopted = list(map(arrays.adopt, leaves))
         module = pipeline.lazy_module(traced.graph, self._target_for(adopted, traced, {}))
         module.plan([*map(adopted.__getitem__, traced.inputs), *map(arrays.adopt, traced.captured)])
         return module.explain()
@@ -79,6 +82,7 @@ class Fused(Dispatcher):
             try:
                 traced = self._capture(outline, kinds, hides_sizes=bool(names))
             except Exception as error:  # a real one comes up again, without the hidden names
+                raise_if_signalled(error)
                 if not names or getattr(error, "is_final", False):
                     raise
                 traced = False
@@ -159,10 +163,11 @@ def _kinds(adopted: list[Any], names: dict[int, str] | None) -> Iterator[Any]:
             yield x
         else:
             layout = arrays.layout_of(x)
-            shape = tuple(
-                n
-                if names is None or n <= SHORT
-                else sizes.symbol(names.setdefault(n, f"n{len(names)}"))
-                for n in layout.shape
-            )
+            shape = tuple(_hidden(size, names) for size in layout.shape)
             yield Kind(shape, layout.dtype, order_of(layout))
+
+
+def _hidden(size: int, names: dict[int, str] | None) -> sizes.Size:
+    if names is None or size <= SHORT:
+        return size
+    return sizes.symbol(names.setdefault(size, f"n{len(names)}"))

@@ -26,10 +26,9 @@ _COMPARISONS = {operator.lt, operator.le, operator.gt, operator.ge, operator.eq,
 _OPERATORS = {*NOT_IN_PLACE, *NOT_IN_PLACE.values(), *_COMPARISONS}
 _TAKING_NUMBERS = {*_OPERATORS, operator.setitem, np.where, np.clip, np.ndarray.clip} - _POWERS
 
-_OF_TYPES = {id(x) for x in (isinstance, type, hasattr, callable, np.ndim, np.result_type)}
-_OF_TYPES |= {id(x) for x in (np.can_cast, np.iterable, np.isscalar, np.iscomplexobj, np.isrealobj)}
-_OF_SIZES = {id(x) for x in (len, np.shape, np.size)}
-_OF_LAYOUTS = set(map(id, LIKE))
+_OF_TYPES = {isinstance, type, hasattr, callable, np.ndim, np.result_type, np.can_cast}
+_OF_TYPES |= {np.iterable, np.isscalar, np.iscomplexobj, np.isrealobj}
+_QUESTIONS = set(map(id, (*_OF_TYPES, *LIKE, len, np.shape, np.size, operator.is_)))
 _TYPE_ATTRIBUTES = {"dtype", "ndim", "itemsize", "device", "__class__", "__array_namespace__"}
 
 
@@ -135,26 +134,23 @@ def waiting_in(values: Iterable[Any]) -> Iterator[Deferred]:
     for x in values:
         if type(x) is Lazy:
             yield from [x.deferred] * is_waiting(x)
+        elif type(x) is Holding:
+            yield from waiting_in(() if x.is_real else x.items)
         elif type(x) in DEFERRING:
-            yield from waiting_in(
-                [x.source] if type(x) is not Holding else () if x.is_real else x.items
-            )
+            yield from waiting_in([x.source])
 
 
 def value_of(x: Any) -> Any:
     """As Python has it, once nothing in it is waiting."""
-    if type(x) not in DEFERRING or type(x) is Lazy:
-        return x.deferred.value if type(x) is Lazy else x
-    if type(x) is not Holding:
-        source = value_of(x.source)
-        return (
-            getattr(source, x.name)
-            if type(x) is Method
-            else itertools.islice(source, x.place, None)
-        )
-    if not x.is_real:
-        x.items, x.is_real = type(x.items)(map(value_of, x.items)), True
-    return x.items
+    if type(x) is Lazy:
+        return x.deferred.value
+    if type(x) is Holding:
+        if not x.is_real:
+            x.items, x.is_real = type(x.items)(map(value_of, x.items)), True
+        return x.items
+    if type(x) is Method:
+        return getattr(value_of(x.source), x.name)
+    return itertools.islice(value_of(x.source), x.place, None) if type(x) is Walk else x
 
 
 def example(x: Any) -> Any:
@@ -186,40 +182,28 @@ def peek(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Thunk | None:
             return functools.partial(fn, x.items, args[1])
     if fn is typing.cast:
         return functools.partial(fn, *args, **kwargs)
-    if fn is getattr and is_waiting(x):
-        name, sample = args[1], example(x)
-        if name in ("shape", "size", "nbytes") and x.deferred.outcome.kind.mask_rank:
-            return None
-        if (
-            name in _TYPE_ATTRIBUTES
-            or name in ("shape", "size", "nbytes")
-            or not hasattr(sample, name)
-        ):
-            return functools.partial(getattr, sample, *args[1:])
-        return (
-            functools.partial(Method, *args[:2]) if callable(getattr(np.ndarray, name, 0)) else None
-        )
-    if not (
-        fn is operator.is_ or id(fn) in _OF_TYPES or id(fn) in _OF_SIZES or id(fn) in _OF_LAYOUTS
-    ):
+    if fn is getattr:
+        return _attribute(*args) if is_waiting(x) else None
+    if id(fn) not in _QUESTIONS or not {Walk, Method}.isdisjoint(map(type, args)):
         return None
     outcomes = [each.outcome for each in waiting_in(args)]
-    if (
-        not outcomes
-        or not {Walk, Method}.isdisjoint(map(type, args))
-        or not DEFERRING.isdisjoint(map(type, kwargs.values()))
-    ):
+    if not outcomes or not DEFERRING.isdisjoint(map(type, kwargs.values())):
         return None
     if fn is operator.is_:  # a view may turn out to be its base
         is_new = all(x.viewed is None for x in outcomes) or any(x is None for x in args)
         return functools.partial(fn, *args) if is_new else None
-    if id(fn) not in _OF_TYPES and any(x.kind.mask_rank for x in outcomes):
+    if fn not in _OF_TYPES and any(each.kind.mask_rank for each in outcomes):
         return None
-    if id(fn) in _OF_LAYOUTS and (
-        len(outcomes) > 1 or not is_waiting(x) or outcomes[0].kind.order != ()
-    ):
+    if fn in LIKE and (outcomes[1:] or not is_waiting(x) or outcomes[0].kind.order != ()):
         return None
     return functools.partial(fn, *map(example, args), **kwargs)
+
+
+def _attribute(x: Lazy, name: str, *default: Any) -> Thunk | None:
+    is_size = name in ("shape", "size", "nbytes") and not x.deferred.outcome.kind.mask_rank
+    if is_size or name in _TYPE_ATTRIBUTES or not hasattr(example(x), name):
+        return functools.partial(getattr, example(x), name, *default)
+    return functools.partial(Method, x, name) if callable(getattr(np.ndarray, name, 0)) else None
 
 
 def look_up(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Outcome, list[Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from foldry.errors import users_line
+from foldry.errors import raise_if_signalled, users_line
 from foldry.frontend.tracing.fusing import Fused
 from foldry.frontend.tracing.lazy import ARRAYS, Deferred
 
@@ -72,7 +72,8 @@ class Pending(dict[Deferred, None]):
         plans, arguments = fused.plans, [x for _, x in leaves.values()]
         try:
             results = fused(*arguments)
-        except Exception:  # if it is the user's error, NumPy raises it in its own words
+        except Exception as error:  # if it is the user's, NumPy raises it in its own words
+            raise_if_signalled(error)
             return
         for each, value in zip(stored, results if stored[1:] else [results], strict=True):
             each.value, each.operands = value, ()

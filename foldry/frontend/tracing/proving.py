@@ -29,7 +29,7 @@ import numpy as np
 
 from foldry import trees
 from foldry.compiler import ir
-from foldry.errors import UnsupportedError, unsupported
+from foldry.errors import UnsupportedError, raise_if_signalled, unsupported
 from foldry.frontend.numpy_ops.purity import is_constant, is_plain_namedtuple
 from foldry.frontend.tracing.capturing import Captured, capture
 from foldry.frontend.tracing.hazards import (
@@ -60,6 +60,10 @@ class OpenError(UnsupportedError):
     """The function may well be traced, but it must run on every call."""
 
     is_final = True  # whatever the sizes are
+
+
+def not_closed(cause: str, place: str | None = None) -> UnsupportedError:
+    return unsupported(cause, place=place, kind=OpenError)
 
 
 class Guards:
@@ -124,7 +128,8 @@ def prove(
     try:
         try:
             return capture(fn, run, outline, leaves, **mode), proofs[-1].guards
-        except Exception:
+        except Exception as error:
+            raise_if_signalled(error)
             if not (proofs and proofs[-1].constructs and proofs[-1].recording.needs_constructors):
                 raise
         has_constructors = True
@@ -154,9 +159,7 @@ class Proof(Tracing):
         return result
 
     def fail(self, cause: str, place: str | None = None) -> NoReturn:
-        error = unsupported(cause, place=place)
-        self.refusal = self.refusal or OpenError(*error.args)
-        vars(self.refusal).update(vars(error) | vars(self.refusal))
+        self.refusal = self.refusal or not_closed(cause, place)
         raise self.refusal
 
     def _argument(self, x: Any) -> Any:

@@ -28,7 +28,6 @@ from foldry.frontend.tracing.rewriting import ITERATION, NOT_IN_PLACE, OPERATION
 from foldry.frontend.tracing.routing import Call, Router, Thunk, name_of, unbound
 from foldry.frontend.tracing.steps import Outcome
 from foldry.frontend.tracing.tracer import BRANCH
-from foldry.runtime import arrays
 
 MOST_PENDING, MOST_PENDING_IN_A_LOOP = 96, 8  # operations in one batch
 MOST_OUTCOMES = 512  # distinct ones in a run, since each is traced when it is first met
@@ -139,22 +138,23 @@ class Run(Router):
             return _ACCESSES[id(fn)], []
         if fn in NOT_IN_PLACE and _is_number(args[0]):
             fn = NOT_IN_PLACE[fn]
-        known = (
-            [x for x in map(lazy.example, values) if type(x) in ARRAYS] if not self.pending else []
-        )
-        if self.is_spent or not (self.pending or (known and self._may_gain(fn, known))):
+        if self.is_spent or not (self.pending or self._may_gain(fn, values)):
             return _UNKNOWN, []
         self.cost += _RECORDING
         return lazy.look_up(fn, args, kwargs)
 
-    def _may_gain(self, fn: Any, known: list[Any]) -> bool:
-        a, b, large = known[0], known[-1], self.pending.large
-        may_grow = getattr(fn, "__name__", "") == "outer" or (
-            a.shape != b.shape and a.ndim + b.ndim > 2
-        )
-        if may_grow and a.size * b.size >= large:
-            return True
-        return any(x.size >= large or _is_delicate(fn, x.dtype) for x in known)
+    def _may_gain(self, fn: Any, values: Sequence[Any]) -> bool:
+        given = [x for x in map(lazy.value_of, values) if type(x) in ARRAYS]
+        size = max([x.size for x in given], default=-1)
+        if (
+            len(given) > 1
+            and (a := given[0]).shape != (b := given[-1]).shape
+            and a.ndim + b.ndim > 2
+        ):
+            size = a.size * b.size  # the most that broadcasting can make
+        elif getattr(fn, "__name__", "") == "outer":
+            size *= abs(size)
+        return size >= self.pending.large or any(_is_delicate(fn, x.dtype) for x in given)
 
     def _wants_warnings(self) -> bool:
         """Whether the code has asked for errors in place of warnings, which kernels do not give."""
@@ -167,6 +167,7 @@ class Run(Router):
         inner = [x.deferred if type(x) is Lazy else x for x in operands]
         waiting = [x for x in inner if type(x) is Deferred]
         is_delicate = outcome.reduces and _is_delicate(step.fn, outcome.kind.dtype)
+        # BLAS is at the limit, but its float32 sums drift.
         is_worth = outcome.size >= pending.large and (
             outcome.traffic or outcome.kind.dtype.char in "fF"
         )
@@ -179,9 +180,9 @@ class Run(Router):
         if place is not None:
             # NumPy makes the views of real arrays, and the writes that another array may see.
             base, is_write = inner[place], step.written is not None
-            if type(base) is not Deferred or (
-                is_write and (base.is_viewed or base.is_derived or not outcome.kind.shape)
-            ):
+            if type(base) is not Deferred:
+                return None
+            if is_write and (base.is_viewed or base.is_derived or not outcome.kind.shape):
                 return None
             if not is_write and outcome.is_operand:
                 return functools.partial(_itself, operands[place])
@@ -190,13 +191,9 @@ class Run(Router):
             self.useful.update(frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
         pending.is_delicate |= is_delicate
         pending.length = pending.length + 1 if pending else 1
-        mask = (
-            masks.popitem()[1]
-            if outcome.keeps_mask
-            else inner[-1]
-            if outcome.kind.mask_rank
-            else None
-        )
+        mask = masks.popitem()[1] if outcome.keeps_mask else None
+        if outcome.kind.mask_rank and mask is None:
+            mask = inner[-1]
         result: Any = (new := Lazy(Deferred(outcome, inner, mask, is_delicate), pending))
         if step.written is not None:  # the array stays, and its old operation leaves with `new`
             target = operands[step.written]
@@ -209,9 +206,8 @@ class Run(Router):
     def _hurry(self, x: Lazy, result: Any, cause: str) -> Any:
         """Runs once the operands have left the stack, so that they are not stored."""
         self.pending.pop(x.deferred, None)  # so that an error is raised only here
-        self.pending.compute(
-            [x.deferred, *(() if cause else self.pending)], cause or "a long expression"
-        )
+        wanted = [x.deferred] if cause else [x.deferred, *self.pending]
+        self.pending.compute(wanted, cause or "a long expression")
         return lazy.value_of(result)
 
     def _in_python(self, plain: Call, fn: Any, values: Any, outcome: Outcome) -> Thunk:
@@ -227,40 +223,14 @@ class Run(Router):
             if (reached := hazards.reached_by(fn, values)) is None:
                 pending.compute(pending, cause)
             elif reached and not outcome.only_reads:
-                pending.compute(
-                    pending.reading(reached[: 1 if outcome is _WRITES else None]), cause
-                )
+                written = reached[:1] if outcome is _WRITES else reached
+                pending.compute(pending.reading(written), cause)
         return functools.partial(original, *args, **kwargs)
 
     def _real(self, cause: str, values: Sequence[Any]) -> tuple[Any, ...]:
         """The values as Python has them. Those that are missing are computed together."""
         self.pending.compute(lazy.waiting_in(values), cause)
         return tuple(map(lazy.value_of, values))
-
-
-class RunOnViews(Run):
-    """For tensors that come as NumPy arrays. Each library is given operands of its own kind."""
-
-    def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Thunk:
-        if fn is operator.call and args:
-            fn, args = args[0], args[1:]
-        is_torchs = "torch" in (package_of(fn), package_of(unbound(fn, args, kwargs)[0]))
-        is_torchs |= arrays.is_tensor(getattr(fn, "__self__", None))
-        if is_torchs or (fn is getattr and _size(args[0]) and not hasattr(np.ndarray, args[1])):
-            args = tuple(map(_as_tensors, self._real(name_of(fn), args)))
-        elif (
-            has_traced_form(fn)
-            and any(map(arrays.is_tensor, args))
-            and any(map(_holds_array, args))
-        ):
-            args = tuple(arrays.adopt(x) if arrays.is_tensor(x) else x for x in args)
-        return super().call(fn, *args, **kwargs)
-
-
-def _as_tensors(x: Any) -> Any:
-    if type(x) in (tuple, list):
-        return type(x)(map(_as_tensors, x)) if _holds_array(x) else x
-    return arrays.as_tensor(x) if type(x) is np.ndarray else x
 
 
 def _itself(x: Any) -> Any:

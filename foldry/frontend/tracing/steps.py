@@ -10,7 +10,7 @@ import numpy as np
 
 from foldry.compiler import ir
 from foldry.dtypes import BOOL
-from foldry.errors import UnsupportedError
+from foldry.errors import UnsupportedError, raise_if_signalled
 from foldry.frontend.numpy_ops.selection import Selection
 from foldry.frontend.numpy_ops.stand_ins import traced_form
 from foldry.frontend.tracing.aliasing import as_array
@@ -83,7 +83,8 @@ def outcome_of(fn: Any, template: Any, *kinds: Any) -> Outcome:
             return outcome._replace(is_operand=is_operand, keeps_mask=keeps_mask)
     except UnsupportedError as error:
         return Outcome(cause=error.cause)
-    except (Exception, Retrace):  # NumPy will say what is wrong
+    except (Exception, Retrace) as error:  # NumPy will say what is wrong
+        raise_if_signalled(error)
         return Outcome(cause=name_of(fn))
 
 
