@@ -1,7 +1,6 @@
 """The library's functions, called straight on arrays."""
 
 import functools
-import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -13,13 +12,18 @@ from foldry.errors import UnsupportedError
 from foldry.frontend.api.hosting import on_views
 from foldry.frontend.api.jit import reduced
 from foldry.frontend.numpy_ops.library import EAGER
-from foldry.frontend.numpy_ops.plain import IN_NUMPY
+from foldry.frontend.numpy_ops.plain import original
 from foldry.frontend.tracing.fusing import Fused
+from foldry.frontend.tracing.operands import UNSET
 from foldry.frontend.tracing.recording import is_tracing
 from foldry.runtime import arrays
+from foldry.runtime.dispatch import Memo, Prepared
+from foldry.trees import Outline
 
 # Any other argument that is a list or a tuple is data.
-_SETTINGS = ("axis", "out", "normalized_shape")
+_SETTINGS = ("axis", "out", "initial", "normalized_shape")
+_SEQUENCES = (list, tuple, range)
+_PLAIN = {np.ndarray, np.memmap, bool, int, float, complex, str, type(None), type(UNSET)}
 
 
 class Eager(Fused):
@@ -31,7 +35,11 @@ class Eager(Fused):
     def __init__(self, fn: Callable[..., Any], in_numpy: Callable[..., Any] | None = None) -> None:
         super().__init__(fn, strict=in_numpy is None)
         functools.update_wrapper(self, fn, updated=())
-        self._in_numpy, self._parameters = in_numpy, list(inspect.signature(fn).parameters)
+        # The annotations speak of tracers, which the caller never sees.
+        parameters = inspect.signature(fn).parameters
+        bare = [x.replace(annotation=x.empty) for x in parameters.values()]
+        self.__signature__, self._parameters = inspect.Signature(bare), list(parameters)
+        self._in_numpy, self._refused = in_numpy, Memo[bool]()
 
     def __reduce__(self) -> Any:
         return reduced(self, (self._fn, self._in_numpy))
@@ -55,14 +63,14 @@ class Eager(Fused):
     def _in_kernels(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         named = dict(zip(self._parameters, args, strict=False)) | kwargs
         out = named.get("out")
+        outs = out if isinstance(out, tuple) else (out,)
+        if self._in_numpy and any(map(self._has_own_way, (*named.values(), *outs))):
+            raise UnsupportedError(f"{self!r} has no kernel for an argument of this class")
         changes: dict[str, Any] = {
-            name: np.asarray(x)
+            name: np.asarray(x, bool if name == "where" else None)
             for name, x in named.items()
-            if isinstance(x, list | tuple | range) and name not in _SETTINGS
+            if isinstance(x, _SEQUENCES) and name not in _SETTINGS
         }
-        for x in named.values() if self._in_numpy else ():
-            if type(x) is not np.ndarray and self._dispatches(x):
-                raise UnsupportedError
         if out is not None:
             changes["out"] = None
         if changes:
@@ -71,8 +79,9 @@ class Eager(Fused):
         result = super()._dispatch(args, kwargs)
         if out is None:
             return result
-        outs = out if isinstance(out, tuple) else (out,)
         results = result if isinstance(result, tuple) else (result,)
+        if self._in_numpy and _is_numpys_to_fill(outs, results):
+            raise UnsupportedError(f"{self!r} has no kernel for this `out`")
         if len(outs) != len(results) or not all(map(arrays.is_array, outs)):
             raise TypeError(
                 f"out must have an array for each result, and not be a {type(out).__name__}"
@@ -80,13 +89,31 @@ class Eager(Fused):
         arrays.copy_into(outs, results, casting="unsafe")  # as NumPy's reductions cast
         return outs if isinstance(result, tuple) else outs[0]
 
-    def _dispatches(self, x: Any) -> bool:
+    def _has_own_way(self, x: Any) -> bool:
         """Whether NumPy's function would ask this argument's own code, or keep its class."""
-        if isinstance(x, np.ndarray) and arrays.has_own_methods(x):
-            own = type(x).__mro__[: type(x).__mro__.index(np.ndarray)]
-            return any(callable(getattr(np.ndarray, name, 0)) for cls in own for name in vars(cls))
-        is_asked = arrays.has_own_methods(x) and hasattr(np.ndarray, self._fn.__name__)
-        return is_asked and hasattr(x, self._fn.__name__) and bool(getattr(x, "__array_ufunc__", 0))
+        kind, name = type(x), self._fn.__name__
+        if kind in _PLAIN or isinstance(x, (*_SEQUENCES, type, np.dtype, np.generic)):
+            return False
+        if isinstance(x, np.ndarray):
+            return True
+        if not arrays.is_array(x):  # a trace would know it by identity, and miss a change in it
+            return not arrays.is_on_gpu(x)
+        has_method = hasattr(np.ndarray, name) and hasattr(x, name)
+        is_asked = has_method and bool(getattr(x, "__array_ufunc__", None))
+        return arrays.has_own_methods(x) and (is_asked or hasattr(kind, "__array_function__"))
+
+    def _prepare(self, outline: Outline, leaves: list[Any], adopted: list[Any]) -> Prepared:
+        """A refusal is remembered, since tracing takes far longer than NumPy's answer does."""
+        key = (outline, *map(arrays.signature, adopted))
+        if self._refused.get(key, leaves):
+            raise UnsupportedError
+        try:
+            return super()._prepare(outline, leaves, adopted)
+        except UnsupportedError:
+            if self._in_numpy and not any(map(arrays.is_on_gpu, leaves)):
+                numbers = tuple(n for n, x in enumerate(leaves) if arrays.is_number(x))
+                self._refused.put(key, True, leaves, numbers)  # any may be the cause, as `ord` is
+            raise
 
     def _resolve(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves, outline = trees.flatten((args, kwargs), arrays.is_leaf)
@@ -101,19 +128,16 @@ def _is_dask(x: Any) -> bool:
     return arrays.is_lazy(x) and not arrays.has_own_methods(x)
 
 
-def _from_library(name: str) -> Callable[..., Any]:
-    """The function that foldry's is named after. SciPy is imported only if it is called."""
-    if name in IN_NUMPY:
-        return IN_NUMPY[name]
-    if hasattr(np, name) or hasattr(np.linalg, name):
-        return getattr(np if hasattr(np, name) else np.linalg, name)  # type: ignore[no-any-return]
-    return lambda *args, **kwargs: getattr(importlib.import_module("scipy.special"), name)(
-        *args, **kwargs
-    )
+def _is_numpys_to_fill(outs: tuple[Any, ...], results: tuple[Any, ...]) -> bool:
+    """NumPy may compute in the type of an `out`, and has its own errors for a wrong rank."""
+    if not isinstance(results[0], np.ndarray | np.generic) or any(map(arrays.is_tensor, outs)):
+        return False
+    given = [isinstance(x, np.ndarray) and (x.ndim, x.dtype) for x in outs]
+    return given != [(x.ndim, x.dtype) for x in results]
 
 
 def function(name: str) -> Eager:
-    eager = Eager(EAGER[name], _from_library(name))
+    eager = Eager(EAGER[name], original(name))
     eager.__module__ = "foldry"
     vars(eager).update(__name__=name, __qualname__=name)
     return eager

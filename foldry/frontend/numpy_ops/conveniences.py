@@ -29,6 +29,7 @@ from foldry.frontend.tracing.operands import (
     promote,
     rounded,
     supported,
+    type_of,
 )
 from foldry.frontend.tracing.scalars import as_shape
 from foldry.frontend.tracing.tracer import Tracer, implements
@@ -45,13 +46,22 @@ def _wrapped(x: Operand, dtype: DType) -> Operand:
 
 
 @implements(np.where)
-def where(condition: Any, *choices: Any) -> Tracer:
+def _numpys_where(condition: Any, *choices: Any) -> Tracer:
+    """Before 2.6, NumPy widens bfloat16 if a Python float comes first, so it is asked the type."""
     if not choices:
         raise unsupported("numpy.where with one argument", "its size would depend on the data")
     if len(choices) != 2:
         raise ValueError("either both or neither of x and y should be given")
-    (keep,), (a, b) = convert(operand(condition), BOOL), map(operand, choices)
-    dtype, shape = common_type(a, b), ir.broadcast_shapes(keep.shape, dims_of(a), dims_of(b))
+    a, b = map(operand, choices)
+    zeros = (t() if isinstance(t, type) else np.zeros((), t) for t in (type_of(a), type_of(b)))
+    return where(condition, a, b, supported(np.where(True, *zeros).dtype))
+
+
+def where(condition: Any, chosen: Any, otherwise: Any, dtype: DType | None = None) -> Tracer:
+    """The result has the choices' common type, unless `dtype` is given."""
+    (keep,), a, b = convert(operand(condition), BOOL), operand(chosen), operand(otherwise)
+    dtype = common_type(a, b) if dtype is None else dtype
+    shape = ir.broadcast_shapes(keep.shape, dims_of(a), dims_of(b))
     pairs = zip(*(as_operand(_wrapped(x, dtype), dtype) for x in (a, b)), strict=True)
     parts = tuple(graph.broadcast_to(ir.select(keep, *pair), shape) for pair in pairs)
     return as_array(Tracer(dtype, parts))

@@ -50,7 +50,7 @@ def _mean(
     result_type = ask_numpy(original, x, axis=axis, dtype=dtype)
     fold = Fold(x, axis, keepdims, where)
     if original is np.nanmean:
-        fold.skip_nans(x)
+        _skip_nans(fold, x, out)
     if is_inexact(result_type) and (is_inexact(x.dtype) or x.itemsize > 4):
         means = tuple(_float_mean(fold, part) for part in cast_first(x, result_type).parts)
         return fold.result(result_type, means, out)
@@ -60,6 +60,12 @@ def _mean(
         total = ir.cast(fold.exact_sum(convert(x, result_type)[0]), result_type)
     quotient = fold.result(FLOAT64, (ir.cast(total, FLOAT64) / fold.count(FLOAT64),))
     return deliver(promote(quotient, result_type), out)
+
+
+def _skip_nans(fold: Fold, x: Tracer, out: Any) -> None:
+    if isinstance(out, Tracer) and is_inexact(x.dtype) and not is_inexact(out.dtype):
+        raise TypeError("If a is inexact, then out must be inexact")
+    fold.skip_nans(x)
 
 
 def _rounded_mean(fold: Fold, x: Node) -> Node:
@@ -175,7 +181,7 @@ def _spread(
         ddof = correction
     fold = Fold(x, axis, keepdims, where)
     if skip_nans:
-        fold.skip_nans(x)
+        _skip_nans(fold, x, out)
 
     has_mean, root = mean is not UNSET and mean is not None, original in (np.std, np.nanstd)
     if has_mean:  # a wider mean widens the subtraction, and the result unless NaNs are skipped

@@ -352,14 +352,20 @@ def minmax(
     where: Any = UNSET,
 ) -> tuple[Tracer, Tracer]:
     """The smallest and the largest element, in one pass. `out` is a pair, and `initial` may be."""
+    (low_out, high_out), (low, high) = in_pairs(out, initial)
+    x = lift(a)
+    # Both are found before either is written, since an `out` may overlap `a`.
+    smallest = min(x, axis, None, keepdims, low, where)
+    largest = max(x, axis, None, keepdims, high, where)
+    return deliver(smallest, low_out), deliver(largest, high_out)
+
+
+def in_pairs(out: Any, initial: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """These arguments of `minmax`, each for the minimum and then for the maximum."""
     if out is not None and not isinstance(out, tuple):
         raise TypeError("out must be a tuple of two arrays")
-    x, (low_out, high_out) = lift(a), out or (None, None)
-    is_pair = isinstance(initial, tuple) or np.ndim(initial) == 1
-    low, high = initial if is_pair else (initial, initial)
-    return min(x, axis, low_out, keepdims, low, where), max(
-        x, axis, high_out, keepdims, high, where
-    )
+    outs = (None, None) if out is None else out
+    return outs, initial if isinstance(initial, tuple) else (initial, initial)
 
 
 @implements(np.ptp)
