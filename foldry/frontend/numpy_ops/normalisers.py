@@ -38,7 +38,7 @@ def logsumexp(
     fold = Fold(x, axis, keepdims)
     if b is None and not return_sign and x.dtype.kind != "c":
         return fold.result(x.dtype, reductions.log_total(fold, x.parts))
-    results = _weighted_log_total(fold, widened(x), 1 if b is None else b, return_sign)
+    results = _weighted_log_total(fold, widened(x), b, return_sign)
     types = dtypes.component(x.dtype) if return_sign else x.dtype, x.dtype
     logarithm, sign = (fold.result(t, y.parts) for t, y in zip(types, results, strict=True))
     return (logarithm, sign) if return_sign else logarithm
@@ -47,7 +47,11 @@ def logsumexp(
 def _weighted_log_total(fold: Fold, x: Tracer, weights: Any, signed: bool) -> tuple[Tracer, Tracer]:
     """The logarithm, of the total's magnitude if `signed`, and the total's sign."""
     shift = Tracer(x.real.dtype, (reductions.safe_shift(fold, x.parts[0]),))
-    terms = promote(weights * elementwise(np.exp, x - shift), x.dtype)
+    terms = elementwise(np.exp, x - shift)
+    if x.dtype.kind == "c":  # a term of no magnitude is 0, even if its phase is not finite
+        terms = where(x.real == -np.inf, 0, terms)
+    if weights is not None:  # a complex infinity times 1 would be NaN
+        terms = promote(weights * terms, x.dtype)
     # The terms at the maximum are added apart, or they would absorb the smallest.
     is_top = x.real == shift
     top, rest = (
