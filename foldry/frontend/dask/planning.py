@@ -15,7 +15,7 @@ import dask.config
 import dask.utils
 import numpy as np
 
-from foldry.compiler import graph, ir
+from foldry.compiler import fallbacks, graph, ir
 from foldry.compiler.graph import Output, Source
 from foldry.compiler.ir import Node
 from foldry.errors import unsupported
@@ -38,6 +38,8 @@ class Planner:
         """A Dask array for each spec. `roots` has one node for each, or two if it is complex."""
         roots = with_late_checks(roots)
         while ready := self._survey(roots):
+            roots = _careful_across_chunks(roots, set(ready))
+            ready = self._survey(roots)
             for frame in dict.fromkeys(frame_of(node) for node in ready if node.op == "reduce"):
                 roots = in_one_read(roots, frame)
             roots = ir.substitute(roots, self._crossed(self._survey(roots)))
@@ -167,6 +169,19 @@ class Planner:
     def _input(self, array: Any, shape: Shape) -> Node:
         self._inputs.append(array)
         return graph.array_input(len(self._inputs) - 1, Spec(shape, array.dtype))[0]
+
+
+def _careful_across_chunks(roots: Sequence[Node], crossing: set[Node]) -> Sequence[Node]:
+    """A row that spans chunks cannot be redone, so its quick form would be extra work.
+
+    A row within one chunk keeps both forms, and nearly always runs only the quick one.
+    """
+
+    def rule(node: Node) -> Node:
+        crosses = node.op == "fallback" and not crossing.isdisjoint(fallbacks.careful_folds(node))
+        return node.args[1] if crosses else node
+
+    return ir.rewrite(roots, rule)
 
 
 def _reshaped(array: Any, reshape: Node) -> Any:
