@@ -14,6 +14,7 @@ from foldry.export.forms import Case
 from foldry.export.glue import Compiled, Glue
 from foldry.pipeline import FusedKernel
 from foldry.runtime import arrays, assembler, files
+from foldry.runtime.stacks import with_large_stack
 from foldry.runtime.variant import Binary
 from foldry.targets.cpu.target import CpuTarget
 from foldry.targets.names import resolve
@@ -37,22 +38,36 @@ def export_c(
     public = _public_names(graphs)
     files.check_replaceable(header.beside(path), header.is_generated)
 
-    linker, programs = _Linker(resolved), {}
+    # The arrays are read on the caller's thread, whose settings in torch decide if they may be.
+    captured = {
+        name: [arrays.to_host(array).tobytes() for array in graph.captured]
+        for name, graph in graphs.items()
+    }
+    code, text = with_large_stack(lambda: _compiled(graphs, captured, resolved, public))
+    with files.replacing(path) as object_file:  # if the header fails, neither file changes
+        object_file.write(code)
+        object_file.flush()
+        files.write(header.beside(path), text.encode())
+
+
+def _compiled(
+    graphs: Mapping[str, Graph],
+    captured: Mapping[str, list[bytes]],
+    target: CpuTarget,
+    public: set[str],
+) -> tuple[bytes, str]:
+    """The object file and its header."""
+    linker, programs = _Linker(target), {}
     for name, graph in graphs.items():
-        module = pipeline.lazy_module(graph, resolved)
+        module = pipeline.lazy_module(graph, target)
         program, steps = module.program, []
         for step, kernel in zip(program.steps, module.kernels, strict=True):
             assert isinstance(kernel, FusedKernel)
             cases = forms.cases(program, step, kernel).items()
             steps.append([Compiled(case, at, linker.add(kernel, case)) for case, at in cases])
-        captured = [arrays.to_host(array).tobytes() for array in graph.captured]
-        Glue(linker.glue, name, program, steps, captured).define()
-        programs[name] = program, len(captured)
-    code = linker.link(public)
-    with files.replacing(path) as object_file:  # if the header fails, neither file changes
-        object_file.write(code)
-        object_file.flush()
-        files.write(header.beside(path), header.header(programs, resolved.cpu.name).encode())
+        Glue(linker.glue, name, program, steps, captured[name]).define()
+        programs[name] = program, len(captured[name])
+    return linker.link(public), header.header(programs, target.cpu.name)
 
 
 def _public_names(graphs: Mapping[str, Graph]) -> set[str]:
