@@ -130,10 +130,12 @@ def _is_dask(x: Any) -> bool:
 
 def _is_numpys_to_fill(outs: tuple[Any, ...], results: tuple[Any, ...]) -> bool:
     """NumPy may compute in the type of an `out`, and has its own errors for a wrong rank."""
-    if not isinstance(results[0], np.ndarray | np.generic) or any(map(arrays.is_tensor, outs)):
+    if not isinstance(results[0], np.ndarray | np.generic):
         return False
-    given = [isinstance(x, np.ndarray) and (x.ndim, x.dtype) for x in outs]
-    return given != [(x.ndim, x.dtype) for x in results]
+    return any(
+        out is None or (isinstance(out, np.ndarray) and (out.ndim, out.dtype) != (x.ndim, x.dtype))
+        for out, x in zip(outs, results, strict=False)
+    )
 
 
 def function(name: str) -> Eager:

@@ -54,10 +54,10 @@ def _numpys_where(condition: Any, *choices: Any) -> Tracer:
         raise ValueError("either both or neither of x and y should be given")
     a, b = map(operand, choices)
     zeros = (t() if isinstance(t, type) else np.zeros((), t) for t in (type_of(a), type_of(b)))
-    return where(condition, a, b, supported(np.where(True, *zeros).dtype))
+    return where(condition, a, b, dtype=supported(np.where(True, *zeros).dtype))
 
 
-def where(condition: Any, chosen: Any, otherwise: Any, dtype: DType | None = None) -> Tracer:
+def where(condition: Any, chosen: Any, otherwise: Any, *, dtype: DType | None = None) -> Tracer:
     """The result has the choices' common type, unless `dtype` is given."""
     (keep,), a, b = convert(operand(condition), BOOL), operand(chosen), operand(otherwise)
     dtype = common_type(a, b) if dtype is None else dtype
