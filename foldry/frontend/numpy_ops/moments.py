@@ -46,6 +46,7 @@ def _mean(
 ) -> Tracer:
     x = lift(a)
     if isinstance(x, Times):
+        where = reductions.without_nat(x, where) if original is np.nanmean else where
         return deliver(times.mean(reductions.reduce, x, axis, dtype, keepdims, where), out)
     result_type = ask_numpy(original, x, axis=axis, dtype=dtype)
     fold = Fold(x, axis, keepdims, where)

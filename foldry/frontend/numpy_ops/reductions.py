@@ -37,6 +37,7 @@ from foldry.frontend.tracing.operands import (
     cast,
     is_inexact,
     lift,
+    mask_of,
     operand,
     promote,
     rounded,
@@ -46,6 +47,17 @@ from foldry.frontend.tracing.tracer import Parts, Tracer, implements
 from foldry.runtime.program import Failure
 
 _Folder: TypeAlias = Callable[[Fold, Parts], Parts]
+
+_NAT = np.array(["NaT"], "m8[s]")
+_SKIPS_NAT = not np.isnat(np.nansum(_NAT))  # before NumPy 2.6, only nanmax and nanmin do
+
+
+def without_nat(x: Times, where: Any = True) -> Any:
+    """The `where` that a nan-function of times amounts to."""
+    if not _SKIPS_NAT:
+        return where
+    is_time, mask = x.ticks != _NAT.view(INT64)[0], mask_of(where, x.dims)
+    return is_time if mask is None else Tracer(BOOL, (is_time.parts[0] & mask,))
 
 
 def _bitwise(reducer: Plain) -> _Folder:
@@ -137,6 +149,7 @@ def reduce(
         raise unsupported(f"numpy.{ufunc.__name__}.reduce")
     x = lift(a)
     if isinstance(x, Times):
+        where = without_nat(x, where) if skip_nans else where
         return deliver(times.reduce(reduce, ufunc, x, axis, dtype, keepdims, initial, where), out)
     result_type = ask_numpy(ufunc.reduce, x, axis=axis, dtype=dtype)
     fold = Fold(x, axis, keepdims, where)
@@ -171,20 +184,23 @@ def _ufunc_reduce(ufunc: np.ufunc, a: Any, axis: Any = 0, out: Any = (None,), **
 def _arg_extreme(
     reducer: ArgExtreme, a: Any, axis: Any, out: Any, keepdims: Any, *, skip_nans: bool = False
 ) -> Tracer:
-    x = rounded(lift(a))
+    x, where, missing = rounded(lift(a)), True, "NaN"
     if isinstance(x, Times):
+        where, missing = without_nat(x) if skip_nans else True, "NaT"
         x = times.ranked(x, nat_is_largest=reducer.largest)
     ask_numpy(np.nanargmax if skip_nans else np.argmax, x, axis=axis)
-    fold = Fold(x, axis, keepdims)
+    fold = Fold(x, axis, keepdims, where)
     if skip_nans:
         fold.skip_nans(x)
     keys = (ir.cast(x.parts[0], UINT8),) if x.dtype == BOOL else _ranked(x.parts)
     (index,) = fold.states(reducer, keys)
     name = "argmax" if reducer.largest else "argmin"
     index = fold.unless_empty(index, f"attempt to get {name} of an empty sequence")
-    if skip_nans and is_inexact(x.dtype):
+    if fold.mask is not None:
         all_nan = ir.equal(fold.count(), 0)
-        index = fail_if_any(index, all_nan, Failure("ValueError", "All-NaN slice encountered"))
+        index = fail_if_any(
+            index, all_nan, Failure("ValueError", f"All-{missing} slice encountered")
+        )
     return fold.result(INT64, (index,), out)
 
 
