@@ -139,3 +139,9 @@ def test_the_rest_is_refused_by_name_and_line(sample, fn, named):
         trace(fn, sample(3))
     assert named in str(refusal.value)
     assert f'test_ufuncs.py", line {fn.__code__.co_firstlineno}' in str(refusal.value)
+
+
+def test_the_complex_exponential_at_infinities(agrees):
+    angles = (np.inf, np.nan, 0, 1)
+    z = np.array([complex(real, imag) for real in (-np.inf, np.inf) for imag in angles])
+    agrees(lambda z: (abs(np.exp(z).real), abs(np.exp(z).imag)), z)

@@ -46,7 +46,7 @@ COPIED = {"byte-swapped": lambda x: x.astype(">f4"), "packed field": lambda x: f
 def test_layouts(kind, matrix, repeated):
     x = (IN_PLACE | COPIED)[kind](matrix)
     result = repeated(foldry.sum, x, axis=1)
-    assert type(result) is np.ndarray and result.dtype == np.float32
+    assert type(result) is type(x) and result.dtype == np.float32
     np.testing.assert_allclose(result, x.astype(float).sum(1), atol=1e-5)
     assert np.shares_memory(arrays.adopt(x), x) == (kind in IN_PLACE)
 

@@ -42,7 +42,11 @@ def _sign(z: Parts) -> Parts:
 
 def _exp(z: Parts) -> Parts:
     length = apply("exp", z[0])
-    return length * apply("cos", z[1]), select(equal(z[1], 0), z[1], length * apply("sin", z[1]))
+    # At an infinite real part, the length settles what it can even if there is no angle.
+    is_settled = isinf(z[0]) & ~(abs(z[1]) < np.inf)
+    real = select(is_settled, length, length * apply("cos", z[1]))
+    imag = select(is_settled & (z[0] < 0), 0, length * apply("sin", z[1]))
+    return real, select(equal(z[1], 0), z[1], imag)
 
 
 def _log(z: Parts) -> Parts:

@@ -3,9 +3,11 @@
 NaT is the lowest int64, so it wins a minimum and loses a maximum. Where it must do the opposite,
 1 is taken from every tick: that keeps the order of the times, and wraps NaT round to the top.
 
-As in NumPy, `nanmax` and `nanmin` skip NaT, and the other nan-functions do not.
+NumPy's releases differ in which nan-functions skip NaT, and in whether an overflow raises. Both
+follow the one that is installed.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -13,14 +15,17 @@ import numpy as np
 
 from foldry.compiler import ir
 from foldry.compiler.ir import Node
-from foldry.dtypes import INT64, DType
+from foldry.dtypes import FLOAT64, INT64, DType
 from foldry.frontend.numpy_ops.folding import Fold
+from foldry.frontend.numpy_ops.ufuncs import fail_if_any
 from foldry.frontend.tracing.operands import UNSET, Times, lift, time_refusal
 from foldry.frontend.tracing.tracer import Tracer
+from foldry.runtime.program import Failure
 
 Reduce: TypeAlias = Callable[..., Tracer]  # `reductions.reduce`, whose module imports this one
 
 _NAT = np.iinfo(INT64).min
+_OVERFLOW = Failure("OverflowError", "overflow in a sum or a difference of times")
 _NAT_IS_LARGEST = {np.maximum: True, np.fmin: True, np.minimum: False, np.fmax: False}
 
 
@@ -49,7 +54,12 @@ def reduce(
     if ufunc is np.add:
         total = of_integers(np.add, x.ticks, initial=start, **options)
         lowest = of_integers(np.minimum, x.ticks, initial=start if has_initial else 0, **options)
-        return _times(x.dtype, total.parts[0], is_nat=lowest == _NAT)
+        (node,) = total.parts
+        if _overflow_raises():  # a sum in float64 is close, unless that of the ticks has wrapped
+            close = of_integers(np.add, x.ticks, dtype=FLOAT64, initial=start, **options)
+            has_wrapped = (abs(close - total) > 2.0**62) | (total == _NAT)
+            node = fail_if_any(node, (has_wrapped & (lowest != _NAT)).parts[0], _OVERFLOW)
+        return _times(x.dtype, node, is_nat=lowest == _NAT)
     shifts = _NAT_IS_LARGEST[ufunc]
     if has_initial and shifts:
         start = start - 1
@@ -67,7 +77,18 @@ def _initial_ticks(ufunc: np.ufunc, x: Times, initial: Any) -> Tracer:
 def span(smallest: Times, largest: Times) -> Times:
     """The difference of a minimum and a maximum, which are NaT together."""
     dtype = np.subtract.resolve_dtypes((largest.dtype, smallest.dtype, None))[-1]
-    return _times(dtype, (largest.ticks - smallest.ticks).parts[0], is_nat=largest.ticks == _NAT)
+    (node,) = (largest.ticks - smallest.ticks).parts
+    node = fail_if_any(node, node < 0, _OVERFLOW) if _overflow_raises() else node
+    return _times(dtype, node, is_nat=largest.ticks == _NAT)
+
+
+@functools.cache
+def _overflow_raises() -> bool:
+    try:
+        np.full(3, -_NAT - 1, "m8[s]").sum()
+    except OverflowError:
+        return True
+    return False
 
 
 def mean(of_integers: Reduce, x: Times, axis: Any, dtype: Any, keepdims: Any, where: Any) -> Times:

@@ -157,8 +157,11 @@ def _loops(items: list[Any]) -> set[Label]:
     names = [getattr(item, "name", "") for item in items]
     appends = {"LIST_APPEND", "SET_ADD", "MAP_ADD"}
     jumps = [(items[end].arg, end) for end, name in enumerate(names) if "JUMP_BACKWARD" in name]
-    inner = {head for head, end in jumps if appends.intersection(names[places[head] : end])}
-    return {head for head, _ in jumps} - inner
+    spans = [(head, set(names[places[head] : end])) for head, end in jumps]
+    # From 3.12, handlers lie after all the other code, and jump back without making a loop.
+    handlers = {"PUSH_EXC_INFO"} if sys.version_info >= (3, 12) else set()
+    heads = {head for head, span in spans if span.isdisjoint(handlers)}
+    return heads - {head for head, span in spans if span & appends}
 
 
 def _loads_a_local(item: Any) -> bool:

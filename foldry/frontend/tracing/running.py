@@ -37,6 +37,8 @@ _ROUTING, _RECORDING, _PATIENCE = 500, 4_000, 20_000_000
 _WATCHED = DEFERRING | ARRAYS
 _UNKNOWN, _READS, _WRITES = Outcome(), Outcome(only_reads=True), Outcome(cause=WRITE)
 _ACCESSES = {id(getattr): _READS, id(operator.getitem): _READS, id(operator.setitem): _WRITES}
+# From 3.14, each context may have its own.
+_filters: Any = getattr(warnings, "_get_filters", lambda: warnings.filters)
 _NORMS = ("norm", "vector_norm", "log_softmax")
 
 
@@ -46,7 +48,7 @@ class Run(Router):
         self.pending, self.useful, self.is_survey = Pending(target), useful, is_survey
         self.cost, self.is_spent = 0, False
         self._outcomes: set[int] = set()
-        self._filter = warnings.filters[:1]
+        self._filter = _filters()[:1]
 
     def run(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         callee, given, keywords = unbound(fn, args, kwargs)
@@ -158,7 +160,7 @@ class Run(Router):
 
     def _wants_warnings(self) -> bool:
         """Whether the code has asked for errors in place of warnings, which kernels do not give."""
-        added = [x[0] for x in warnings.filters[:1] if x not in self._filter]
+        added = [x[0] for x in _filters()[:1] if x not in self._filter]
         return added == ["error"] or hazards.raises_on_errors()
 
     def _record(self, outcome: Outcome, operands: list[Any]) -> Thunk | None:
