@@ -4,6 +4,7 @@ python benchmarks/calls.py [--shapes 100000]
 """
 
 import argparse
+import collections
 import functools
 import os
 import statistics
@@ -89,6 +90,20 @@ def repeated_calls() -> None:
         print(f"{call:32}{best * 1e6:8.2f} us")
 
 
+def open_calls() -> None:
+    """What an open function pays for each operation is its time less the closed one's."""
+    body = "(" * 40 + "x" + " * 0.5 + 1.0)" * 40
+    x, log = np.ones(2**17), collections.deque[object](maxlen=1)
+    closed, opened = (eval(f"lambda x: {f}({body})", {"log": log}) for f in ("", "log.append"))
+    for name, fn in {
+        "NumPy": opened,
+        "closed": foldry.jit(closed),
+        "open": foldry.jit(opened),
+    }.items():
+        best = min(timeit.repeat(functools.partial(fn, x), number=1, repeat=300))
+        print(f"80 operations, {name}: {best / 80 * 1e6:.2f} us each")
+
+
 def new_shapes(count: int) -> None:
     """Each is called twice, which is what makes it enter every table."""
     x = np.ones(2**20, "float32")
@@ -111,5 +126,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as os.environ["FOLDRY_CACHE_DIR"]:
         first_calls()
         repeated_calls()
+        open_calls()
         disturbed_calls()
         new_shapes(count)

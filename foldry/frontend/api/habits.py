@@ -26,7 +26,7 @@ class Habit:
 
     def __init__(self, fn: Callable[..., Any], target: str | None, has_tensors: bool) -> None:
         self._fn, self._target, self._has_tensors = fn, target, has_tensors
-        self._useful: set[CodeType] = set()
+        self._useful: dict[int, CodeType] = {}
         self._calls = self._losses = 0
         self._has_launched = False
 
@@ -40,7 +40,8 @@ class Habit:
         run = self._new_run(is_survey)
         result, pending = self._run(run, args, kwargs), run.pending
         self._has_launched |= bool(pending.batches)
-        loss = run.cost - pending.gain - _TOLERATED_LOSS * (1 + 2 * pending.is_delicate)
+        tolerance = _TOLERATED_LOSS * (1 + 2 * pending.is_delicate)
+        loss = run.cost - pending.gain - tolerance
         if run.is_spent or (loss > 0 and pending.batches and not is_survey):
             self._losses = _MOST_LOSSES
         elif self._has_launched:
@@ -59,6 +60,8 @@ class Habit:
         self._run(run, *trees.unflatten(outline, copies))
         for (cause, place), count in run.pending.breaks.items():
             lines.append(f"break: {cause}{f' ({count} times)' * (count > 1)}{place}")
+        if run.pending.large and run.pending.batches and run.cost > run.pending.gain:
+            lines.append("These kernels gain little at this size, so later calls may do without.")
         return [*lines, *(run.pending.batches.values() or ["no kernels"])]
 
     def _new_run(self, is_survey: bool) -> Run:

@@ -70,6 +70,8 @@ class _Views:
 class RunOnViews(Run):
     """Gives each library operands of its own kind, wherever the code has found them."""
 
+    plain_owners = Run.plain_types
+
     def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Thunk:
         if fn is operator.call and args:
             fn, args = args[0], args[1:]

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy._core.umath import _extobj_contextvar
 
+from foldry import dtypes
 from foldry.errors import package_of
 from foldry.frontend.numpy_ops.stand_ins import has_traced_form
 
@@ -25,16 +26,15 @@ CONTAINERS = frozenset({tuple, list, dict, set, frozenset})
 _EMPTIES: tuple[Any, ...] = ((), [], {}, {}.values(), {}.items(), set(), "", range(0))
 _ITERATORS = {type(iter(x)) for x in _EMPTIES}
 _VIEWS = {type({}.keys()), type({}.values()), type({}.items())}
-_INERT = (slice, type, types.ModuleType, np.generic, np.dtype, np.finfo, np.iinfo, np.errstate)
-_INERT_TOO = (
-    BaseException,
-    enum.Enum,
-    warnings.catch_warnings,
-    np.random.Generator,
-    np.random.RandomState,
-)
+_NUMPYS = {kind for dtype in dtypes.SUPPORTED for kind in (type(dtype), dtype.type)}
+# Operations among these run no code of anyone's, and reach no array.
+PLAIN = frozenset({*ATOMS, *CONTAINERS, *_ITERATORS, *_NUMPYS, slice, type, types.ModuleType})
+_INERT = (
+    type, np.generic, np.dtype, np.finfo, np.iinfo, np.errstate, np.random.Generator,
+    np.random.RandomState, BaseException, enum.Enum, warnings.catch_warnings,
+)  # fmt: skip
 _TRUSTED = {"builtins", "_operator", "math", "cmath", "time", "numpy", "warnings", "_warnings"}
-_ON_ANYTHING = set(map(id, (type, isinstance, issubclass, callable, id, operator.is_, typing.cast)))
+ON_ANYTHING = set(map(id, (type, isinstance, issubclass, callable, id, operator.is_, typing.cast)))
 _ON_CONTAINERS = set(map(id, (len, operator.getitem, operator.setitem, operator.delitem)))
 _WRITING_FILES = ("open", "save", "savez", "savetxt", "tofile", "dump", "memmap", "open_memmap")
 _CACHED = type(functools.cache(len))
@@ -43,6 +43,9 @@ _PLAIN_DESCRIPTORS = (
     types.MethodDescriptorType, classmethod, type(vars(namedtuple("_", "x"))["x"]),
 )  # fmt: skip
 _PLAIN_OWNERS = (object, type, types.SimpleNamespace, types.MethodType, functools.partial, tuple)
+_DEFAULTS = {
+    id(getattr(x, name)) for x in _PLAIN_OWNERS for name in ("__getattribute__", "__setattr__")
+}
 _MOST_ITEMS = 64  # looking further would cost more than assuming the worst
 
 
@@ -62,14 +65,13 @@ def is_inert(x: Any) -> bool:
     kind = type(x)
     if kind in (np.ndarray, np.memmap):
         return not x.dtype.hasobject
-    if kind in ATOMS or kind in CONTAINERS or kind in _ITERATORS or kind in _VIEWS:
-        return True
-    return issubclass(kind, _INERT + _INERT_TOO) and kind is not np.void  # a view of a record
+    is_record = kind is np.void  # which may be a view
+    return kind in PLAIN or kind in _VIEWS or (issubclass(kind, _INERT) and not is_record)
 
 
 def is_default(kind: type, method: str) -> bool:
     """Whether the class leaves that special method to the interpreter."""
-    return any(getattr(kind, method) is getattr(plain, method) for plain in _PLAIN_OWNERS)
+    return id(getattr(kind, method)) in _DEFAULTS
 
 
 def is_plain_attribute(owner: Any, name: str) -> bool:
@@ -80,7 +82,12 @@ def is_plain_attribute(owner: Any, name: str) -> bool:
         return not is_computed or owner.__name__ in ("numpy", "scipy")
     if not is_default(kind, "__getattribute__"):
         return False
-    found = inspect.getattr_static(owner, name, missing)
+    found = next((vars(cls)[name] for cls in kind.__mro__ if name in vars(cls)), missing)
+    if found is missing and not hasattr(kind, "__getattr__") and not issubclass(kind, type):
+        return True
+    found = (
+        found if type(found) in _PLAIN_DESCRIPTORS else inspect.getattr_static(owner, name, missing)
+    )
     if found is missing:
         return not hasattr(kind, "__getattr__")
     return type(found) in _PLAIN_DESCRIPTORS or not hasattr(type(found), "__get__")
@@ -89,7 +96,7 @@ def is_plain_attribute(owner: Any, name: str) -> bool:
 def reached_by(fn: Any, values: Sequence[Any]) -> list[Any] | None:
     """The arrays that this call could write to, or None if that could be any."""
     owner, name = values[0] if values else None, getattr(fn, "__name__", None)
-    if id(fn) in _ON_ANYTHING:
+    if id(fn) in ON_ANYTHING:
         return []
     if (fn is getattr or fn is hasattr or fn is setattr) and len(values) > 1:
         if type(owner) is np.ndarray:
@@ -127,6 +134,8 @@ def _is_bound(fn: Any) -> bool:
 def _collect(values: Iterable[Any], found: list[Any], depth: int = 0) -> bool:
     """Adds the arrays among the values, unless something there is not inert."""
     for x in values:
+        if type(x) in ATOMS:
+            continue
         if not is_inert(x) or type(x) in _ITERATORS or type(x) in _VIEWS:
             return False
         if isinstance(x, np.ndarray):

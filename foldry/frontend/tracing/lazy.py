@@ -3,6 +3,7 @@
 import enum
 import functools
 import itertools
+import math
 import operator
 import typing
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,6 +25,7 @@ _CONSTANTS = (np.dtype, np.number, np.bool_, enum.Enum)
 _POWERS = {operator.pow, operator.ipow, np.power, np.float_power}  # best compiled for one exponent
 _COMPARISONS = {operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne}
 _OPERATORS = {*NOT_IN_PLACE, *NOT_IN_PLACE.values(), *_COMPARISONS}
+ARITHMETIC = set(map(id, _OPERATORS))
 _TAKING_NUMBERS = {*_OPERATORS, operator.setitem, np.where, np.clip, np.ndarray.clip} - _POWERS
 
 _OF_TYPES = {isinstance, type, hasattr, callable, np.ndim, np.result_type, np.can_cast}
@@ -35,13 +37,14 @@ _TYPE_ATTRIBUTES = {"dtype", "ndim", "itemsize", "device", "__class__", "__array
 class Deferred:
     """One operation. A local that is never read again holds this in place of its lazy array."""
 
-    __slots__ = ("is_delicate", "is_viewed", "mask", "operands", "outcome", "value")
+    __slots__ = ("gain", "is_delicate", "is_viewed", "mask", "operands", "outcome", "value")
 
     def __init__(
         self, outcome: Outcome, operands: Sequence[Any], mask: Any, is_delicate: bool
     ) -> None:
         self.outcome, self.operands, self.mask, self.is_viewed = outcome, operands, mask, False
         self.is_delicate = is_delicate  # NumPy may get it wrong, so it is always a kernel's
+        self.gain = [math.inf if is_delicate else 0.0]  # of its batch; a list, to outlive this
         self.value: Any = None
 
     def in_numpy(self) -> Any:

@@ -14,8 +14,8 @@ from foldry.frontend.tracing.lazy import ARRAYS, Deferred
 
 LARGE = 2**14  # elements. On fewer, NumPy is done before an operation could be recorded.
 MOST_BATCHES = 48  # distinct ones in a run, since each may have to be compiled
-# Roughly, in nanoseconds: to launch, to plan for new sizes, and what fusing saves on a byte.
-_LAUNCHING, _PLANNING, _SAVING = 12_000, 600_000, 0.02
+# Roughly, in nanoseconds: to launch and wake threads, to plan new sizes, and to pass over a byte.
+_LAUNCHING, _PLANNING, _SAVING = 40_000, 600_000, 0.015
 
 
 class Pending(dict[Deferred, None]):
@@ -57,19 +57,22 @@ class Pending(dict[Deferred, None]):
 
     def _launch(self, places: dict[Deferred, int], stored: list[Deferred]) -> None:
         """Whatever this leaves without a value, NumPy computes."""
-        # Writing a result costs a kernel what it costs NumPy, so a lone cheap map gains nothing.
-        written = [math.prod(x.outcome.kind.shape) * x.outcome.kind.dtype.itemsize for x in stored]
-        gain = _SAVING * (sum([x.outcome.traffic for x in places]) - sum(written)) - _LAUNCHING
-        if gain < 0 and self.large and not any(x.is_delicate for x in places):
-            return
         leaves: dict[int, tuple[int, Any]] = {}
         program = [
             (x.outcome.step, *[_slot(y, places, leaves) for y in x.operands]) for x in places
         ]
+        arguments = [x for _, x in leaves.values()]
+        # A kernel writes as fast as NumPy and reads twice as fast, so one cheap map gains nothing.
+        written = [math.prod(x.outcome.kind.shape) * x.outcome.kind.dtype.itemsize for x in stored]
+        moved = sum(written) + sum([x.nbytes for x in arguments if type(x) in ARRAYS]) / 2
+        traffic = sum([x.outcome.traffic for x in places])
+        gain = _SAVING * (traffic - moved) - _LAUNCHING
+        if gain < 0 and self.large and not any(x.is_delicate for x in places):
+            return
         fused = _fused(tuple(program), tuple([places[x] for x in stored]), self.target)
         if fused not in self.batches and len(self.batches) >= MOST_BATCHES:
             return
-        plans, arguments = fused.plans, [x for _, x in leaves.values()]
+        plans = fused.plans
         try:
             results = fused(*arguments)
         except Exception as error:  # if it is the user's, NumPy raises it in its own words
@@ -81,6 +84,8 @@ class Pending(dict[Deferred, None]):
             self.batches[fused] = "" if self.breaks is None else fused.explain(*arguments)
         self.planning += _PLANNING * (fused.plans - plans)
         self.gain += gain
+        for each in places:
+            each.gain[0] += gain
 
 
 def _cone(roots: Iterable[Any], found: dict[Deferred, int]) -> dict[Deferred, int]:

@@ -14,7 +14,7 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -131,12 +131,8 @@ def _routed(code: CodeType, items: list[Any], plain: list[Any]) -> Iterator[Any]
         if not isinstance(item, Instr):
             yield item
             if item in heads:
-                test = [
-                    *_hook("turn"),
-                    ("LOAD_CONST", None),
-                    *_call(0),
-                    (_IF_FALSE, stay := Label()),
-                ]
+                ask = [*_hook("turn"), ("LOAD_CONST", None), *_call(0)]
+                test = [*ask, (_IF_FALSE, stay := Label())]
                 yield from _located([*test, ("JUMP_FORWARD", plain[place]), stay], items[place:])
             continue
         steps = _translated(item, items[place - 1], items[(place + 1) % len(items)])
@@ -187,6 +183,7 @@ def _translated(item: Instr, before: Any, after: Any) -> list[Any]:
     name, previous = item.name, getattr(before, "name", "")
     arg: Any = item.arg
     name = arg.name.removeprefix("INTRINSIC_") if name.startswith("CALL_INTRINSIC") else name
+    steps: list[Any]
     callee = _beneath([("LOAD_CONST", operator.call)], 1)
     match name:
         case "PUSH_NULL" if getattr(after, "name", "") == "CALL_FUNCTION_EX":
@@ -220,25 +217,21 @@ def _translated(item: Instr, before: Any, after: Any) -> list[Any]:
         case "CONTAINS_OP":
             return [("SWAP", 2), *_operate(operator.contains, 2), *[("UNARY_NOT",)] * arg]
         case "BINARY_SLICE" | "STORE_SLICE":
-            subscript = _translated(Instr(name.replace("SLICE", "SUBSCR")), before, after) if (
-                name == "STORE_SLICE") else _operate(operator.getitem, 2)  # fmt: skip
-            return [*_filter("keep", 2), ("BUILD_SLICE", 2), *subscript]
+            subscript = Instr("STORE_SUBSCR") if name == "STORE_SLICE" else None
+            steps = _translated(subscript, item, after) if subscript else _operate(_BINARY[-1], 2)
+            return [*_filter("keep", 2), ("BUILD_SLICE", 2), *steps]
         case "BUILD_LIST" if arg == 0 and getattr(after, "name", "") == "STORE_FAST":
             return [item, *_ask("pack", 1)]
         case "BUILD_TUPLE":
             return [item, *_ask("pack", 1)]
         case "WITH_EXCEPT_START":  # it calls a method that lies too deep to show
-            return [
-                ("LOAD_CONST", object()),
-                *_filter("use", 1, "an exception"),
-                ("POP_TOP",),
-                item,
-            ]
+            unknown = [("LOAD_CONST", object()), *_filter("use", 1, "an exception")]
+            return [*unknown, ("POP_TOP",), item]
         case "PUSH_EXC_INFO":
             return [item, *_filter("use", 1, "an exception")]
     if name in _OPERATORS:
         is_method, attribute = arg if isinstance(arg, tuple) else (name == "LOAD_METHOD", arg)
-        steps: list[Any] = [("LOAD_CONST", attribute)] if isinstance(attribute, str) else []
+        steps = [("LOAD_CONST", attribute)] if isinstance(attribute, str) else []
         steps += [("SWAP", 2), ("SWAP", 3)] * name.startswith("STORE")  # the value goes last
         ending = [("POP_TOP",)] * name.startswith(("STORE", "DELETE")) + callee * is_method
         return [*steps, *_operate(*_OPERATORS[name]), *ending]
@@ -280,10 +273,8 @@ def _apply(function: Any, count: int) -> list[Any]:
 
 
 def _hook(name: str) -> list[Any]:
-    return [
-        ("LOAD_FAST", ROUTER),
-        ("LOAD_ATTR", (False, name) if sys.version_info >= (3, 12) else name),
-    ]
+    attribute = (False, name) if sys.version_info >= (3, 12) else name
+    return [("LOAD_FAST", ROUTER), ("LOAD_ATTR", attribute)]
 
 
 def _ask(hook: str, count: int) -> list[Any]:
@@ -291,13 +282,26 @@ def _ask(hook: str, count: int) -> list[Any]:
 
 
 def _operate(function: Any, count: int) -> list[Any]:
-    return [*_beneath([("LOAD_CONST", function)], count), *_ask("call", count + 1), *_RUN]
+    routed = [*_beneath([("LOAD_CONST", function)], count), *_ask("call", count + 1), *_RUN]
+    if function is getattr:
+        return _unless("plain_owners", [2], routed, _apply(function, count))
+    return _unless("plain_types", range(1, count + 1), routed, _apply(function, count))
 
 
 def _filter(hook: str, count: int, *cause: str) -> list[Any]:
     """Replaces the top values by those that the hook gives back, which it does in reverse."""
     steps = _beneath([("LOAD_CONST", *cause)], count) if cause else []
-    return [*steps, *_ask(hook, count + len(cause)), ("UNPACK_SEQUENCE", count)] if count else []
+    steps += [*_ask(hook, count + len(cause)), ("UNPACK_SEQUENCE", count)]
+    return _unless("plain_types", range(1, count + 1), steps, []) if count else []
+
+
+def _unless(kinds: str, depths: Iterable[int], routed: list[Any], plain: list[Any]) -> list[Any]:
+    """Spares the hook, at a tenth of its cost, for values of the types that the router ignores."""
+    steps, slow, end = list[Any](), Label(), Label()
+    for depth in depths:
+        steps += [("COPY", depth), *_apply(type, 1), *_hook(kinds), ("CONTAINS_OP", 0)]
+        steps.append((_IF_FALSE, slow))
+    return [*steps, *plain, ("JUMP_FORWARD", end), slow, *routed, end]
 
 
 def _if_deferring(steps: list[Any]) -> list[Any]:

@@ -30,6 +30,10 @@ _PLACEHOLDER = getattr(functools, "Placeholder", object())
 class Router:
     """The hooks of rewritten code. As they stand here, they change nothing."""
 
+    # No hook is asked about operands of these types, or about attributes of those.
+    plain_types: frozenset[type] = frozenset()
+    plain_owners: frozenset[type] = frozenset()
+
     def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Thunk:
         return functools.partial(fn, *args, **kwargs)
 

@@ -11,8 +11,9 @@ import operator
 import sys
 import traceback
 import warnings
+from collections import Counter
 from collections.abc import Sequence
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from foldry.errors import HOME, is_library, package_of
 from foldry.frontend.numpy_ops.stand_ins import has_traced_form
 from foldry.frontend.tracing import hazards, lazy
 from foldry.frontend.tracing.aliasing import WRITE
+from foldry.frontend.tracing.fusing import Fused
 from foldry.frontend.tracing.lazy import ARRAYS, DEFERRING, Deferred, Holding, Lazy, Method, Walk
 from foldry.frontend.tracing.pending import Pending
 from foldry.frontend.tracing.rewriting import ITERATION, NOT_IN_PLACE, OPERATIONS, rewritten
@@ -32,55 +34,74 @@ from foldry.frontend.tracing.tracer import BRANCH
 MOST_PENDING, MOST_PENDING_IN_A_LOOP = 96, 8  # operations in one batch
 MOST_OUTCOMES = 512  # distinct ones in a run, since each is traced when it is first met
 # Roughly, in nanoseconds: to route, to record, and the loss at which loops are left to Python.
-_ROUTING, _RECORDING, _PATIENCE = 500, 4_000, 20_000_000
+_ROUTING, _RECORDING, _PATIENCE = 2_800, 3_000, 40_000_000
 
 _WATCHED = DEFERRING | ARRAYS
 _UNKNOWN, _READS, _WRITES = Outcome(), Outcome(only_reads=True), Outcome(cause=WRITE)
 _ACCESSES = {id(getattr): _READS, id(operator.getitem): _READS, id(operator.setitem): _WRITES}
 # From 3.14, each context may have its own.
 _filters: Any = getattr(warnings, "_get_filters", lambda: warnings.filters)
+_HALVES = {dtype.type for dtype in HALVES}
 _NORMS = ("norm", "vector_norm", "log_softmax")
 
 
 class Run(Router):
-    def __init__(self, target: str | None, useful: set[CodeType], is_survey: bool) -> None:
-        """Only `useful` functions are followed, except in a survey, which adds to them."""
+    plain_types = hazards.PLAIN
+    plain_owners = hazards.PLAIN | ARRAYS
+
+    def __init__(self, target: str | None, useful: dict[int, CodeType], is_survey: bool) -> None:
+        """Only `useful` code, by its id, is followed, unless work is pending.
+
+        A survey follows more, and adds the code that led to a gain above the cost of routing it.
+        """
         self.pending, self.useful, self.is_survey = Pending(target), useful, is_survey
         self.cost, self.is_spent = 0, False
         self._outcomes: set[int] = set()
+        # For a survey. The first two are by the id of rewritten code.
+        self._originals: dict[int, CodeType] = {}
+        self._own_costs: Counter[int] = Counter()
+        self._stacks: list[tuple[list[float], list[int]]] = []  # of each step, with its gain
         self._filter = _filters()[:1]
 
     def run(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         callee, given, keywords = unbound(fn, args, kwargs)
         copy = self.routed(callee) if _can_follow(callee) else None
         result = copy(*given, **keywords) if copy else self.call(fn, *args, **kwargs)()
-        return self._real("", (result,))[0]
+        (result,) = self._real("", (result,))
+        for (gain,), stack in self._stacks:
+            if gain > sum(self._own_costs[x] for x in stack):
+                self.useful |= {id(code): code for code in map(self._originals.__getitem__, stack)}
+        return result
 
     def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Thunk:
         self.cost += _ROUTING
+        if self.is_survey:
+            self._own_costs[id(sys._getframe(1).f_code)] += _ROUTING
         if fn is operator.call and args:
             fn, args = args[0], args[1:]
-        elif fn is getattr and type(args[0]) is ModuleType:
-            return functools.partial(fn, *args)
-        if not callable(fn) and type(fn) is not Method:  # Python says why, in its own words
-            return functools.partial(operator.call, *self._real("", (fn,)))
+        if id(fn) in hazards.ON_ANYTHING and DEFERRING.isdisjoint(map(type, args)):
+            return functools.partial(fn, *args, **kwargs)
         plain: Call = fn, args, kwargs
         if type(fn) is Method:
             kind = list if type(fn.source) is Holding else type(lazy.example(fn.source))
             fn, args = getattr(kind, fn.name), (fn.source, *args)
-        elif id(fn) not in OPERATIONS:
+        elif not callable(fn):  # Python says why, in its own words
+            return functools.partial(operator.call, *self._real("", (fn,)))
+        elif type(fn) is not FunctionType and id(fn) not in OPERATIONS:
             inlines = not DEFERRING.isdisjoint(map(type, args))  # or else it may be replayed
             fn, args, kwargs = unbound(fn, args, kwargs, inlines=inlines)
         values = (*args, *kwargs.values()) if kwargs else args
         if type(fn) is FunctionType and self._follows(fn, values) and (copy := self.routed(fn)):
             return functools.partial(copy, *args, **kwargs)
-        if _WATCHED.isdisjoint(map(type, values)):
-            if self.pending:
-                return self._in_python(plain, fn, values, _ACCESSES.get(id(fn), _UNKNOWN))
-            return functools.partial(plain[0], *plain[1], **plain[2])
-        if not DEFERRING.isdisjoint(map(type, values)) and (thunk := lazy.peek(fn, args, kwargs)):
+        types = set(map(type, values))
+        if types.isdisjoint(DEFERRING):
+            if not self.pending and (types.isdisjoint(ARRAYS) or not self._may_gain(fn, values)):
+                return functools.partial(plain[0], *plain[1], **plain[2])
+        elif id(fn) not in lazy.ARITHMETIC and (thunk := lazy.peek(fn, args, kwargs)):
             return thunk
-        outcome, operands = self._look_up(fn, args, kwargs, values)
+        if self.is_spent or types.isdisjoint(_WATCHED) or not has_traced_form(fn):
+            return self._in_python(plain, fn, values, _ACCESSES.get(id(fn), _UNKNOWN))
+        outcome, operands = self._look_up(fn, args, kwargs)
         thunk = self._record(outcome, operands) if outcome.step else None
         return thunk or self._in_python(plain, fn, values, outcome)
 
@@ -120,60 +141,55 @@ class Run(Router):
         return self.is_spent
 
     def _follows(self, fn: Any, values: Sequence[Any]) -> bool:
-        if self.is_spent or is_library(fn) or not _can_follow(fn):
-            return False
-        if self.is_survey and not self.pending:
-            if package_of(fn) != HOME.get() and not any(map(_holds_array, values)):
+        code = fn.__code__
+        if id(code) not in self.useful:
+            is_near = self.is_survey and (
+                package_of(fn) == HOME.get() or any(map(_holds_array, values))
+            )
+            if not (is_near or self.pending) or is_library(fn) or not _can_follow(fn):
                 return False
-        elif (code := rewritten(fn.__code__)) and self.pending:
-            self.useful.add(code)
-        elif code not in self.useful:
-            return False
-        # Recursion is not followed, since a routed call takes more of the C stack.
-        return sys._getframe(2).f_code.co_qualname != fn.__code__.co_qualname or bool(self.pending)
+            if self.is_survey:
+                self._originals[id(rewritten(code))] = code
+        # Recursion is seldom followed, since a routed call takes more of the C stack.
+        is_recursion = not self.pending and sys._getframe(2).f_code.co_qualname == code.co_qualname
+        return not (self.is_spent or is_recursion)
 
-    def _look_up(self, fn: Any, args: Any, kwargs: Any, values: Any) -> tuple[Outcome, list[Any]]:
-        """Does so only if the call may be worth recording, or its effect on memory matters."""
-        if not has_traced_form(fn):
-            return _UNKNOWN, []
+    def _look_up(self, fn: Any, args: Any, kwargs: Any) -> tuple[Outcome, list[Any]]:
         if id(fn) in _ACCESSES and not lazy.is_waiting(args[0]) and not _selects(fn, args):
             return _ACCESSES[id(fn)], []
         if fn in NOT_IN_PLACE and _is_number(args[0]):
             fn = NOT_IN_PLACE[fn]
-        if self.is_spent or not (self.pending or self._may_gain(fn, values)):
-            return _UNKNOWN, []
         self.cost += _RECORDING
         return lazy.look_up(fn, args, kwargs)
 
     def _may_gain(self, fn: Any, values: Sequence[Any]) -> bool:
-        given = [x for x in map(lazy.value_of, values) if type(x) in ARRAYS]
-        size = max([x.size for x in given], default=-1)
-        if (
-            len(given) > 1
-            and (a := given[0]).shape != (b := given[-1]).shape
-            and a.ndim + b.ndim > 2
-        ):
-            size = a.size * b.size  # the most that broadcasting can make
-        elif getattr(fn, "__name__", "") == "outer":
-            size *= abs(size)
-        return size >= self.pending.large or any(_is_delicate(fn, x.dtype) for x in given)
+        """A quick test, which spares small work the tracing of its step."""
+        given = [x for x in values if type(x) in ARRAYS]
+        a, b, size = given[0], given[-1], max([x.size for x in given])
+        if getattr(fn, "__name__", "") == "outer" or (a.ndim + b.ndim > 2 and a.shape != b.shape):
+            size = max(size, a.size * b.size)  # the most that broadcasting can make
+        return size >= self.pending.large or _is_delicate(fn, a.dtype)
 
     def _wants_warnings(self) -> bool:
         """Whether the code has asked for errors in place of warnings, which kernels do not give."""
-        added = [x[0] for x in _filters()[:1] if x not in self._filter]
-        return added == ["error"] or hazards.raises_on_errors()
+        newest = _filters()[:1]
+        is_added = newest != self._filter and bool(newest) and newest[0][0] == "error"
+        return is_added or hazards.raises_on_errors()
 
     def _record(self, outcome: Outcome, operands: list[Any]) -> Thunk | None:
         step, pending = outcome.step, self.pending
         assert step is not None
-        inner = [x.deferred if type(x) is Lazy else x for x in operands]
-        waiting = [x for x in inner if type(x) is Deferred]
+        inner, masks, waiting = [*operands], {}, False
+        for number, x in enumerate(operands):
+            if type(x) is Lazy:
+                inner[number], waiting = x.deferred, True
+                if x.deferred.mask is not None:
+                    masks[id(x.deferred.mask)] = x.deferred.mask
         is_delicate = outcome.reduces and _is_delicate(step.fn, outcome.kind.dtype)
         # BLAS is at the limit, but its float32 sums drift.
         is_worth = outcome.size >= pending.large and (
             outcome.traffic or outcome.kind.dtype.char in "fF"
         )
-        masks = {id(x.mask): x.mask for x in waiting if x.outcome.kind.mask_rank}
         if not (waiting or is_worth or is_delicate) or len(masks) > 1 or self._wants_warnings():
             return None
         self._outcomes.add(id(outcome))
@@ -189,14 +205,15 @@ class Run(Router):
             if not is_write and outcome.is_operand:
                 return functools.partial(_itself, operands[place])
             base.is_viewed = not is_write
-        if self.is_survey:
-            self.useful.update(frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
         pending.is_delicate |= is_delicate
         pending.length = pending.length + 1 if pending else 1
         mask = masks.popitem()[1] if outcome.keeps_mask else None
         if outcome.kind.mask_rank and mask is None:
             mask = inner[-1]
         result: Any = (new := Lazy(Deferred(outcome, inner, mask, is_delicate), pending))
+        if self.is_survey:
+            codes = (id(frame.f_code) for frame, _ in traceback.walk_stack(sys._getframe()))
+            self._stacks.append((new.deferred.gain, [x for x in codes if x in self._originals]))
         if step.written is not None:  # the array stays, and its old operation leaves with `new`
             target = operands[step.written]
             new.deferred, target.deferred = target.deferred, new.deferred
@@ -270,4 +287,4 @@ def _selects(fn: Any, args: Sequence[Any]) -> bool:
 def _is_delicate(fn: Any, dtype: Any) -> bool:
     """Whether NumPy's own reduction may be far off, however small it is."""
     is_norm = dtype.char in "fF" and getattr(fn, "__name__", "") in _NORMS
-    return is_norm or dtype in HALVES or package_of(fn) == "foldry"
+    return is_norm or dtype.type in _HALVES or isinstance(fn, Fused)

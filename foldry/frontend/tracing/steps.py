@@ -17,6 +17,7 @@ from foldry.frontend.tracing.aliasing import as_array
 from foldry.frontend.tracing.capturing import argument, check_layout
 from foldry.frontend.tracing.layouts import Kind, memory_order
 from foldry.frontend.tracing.recording import Recording, Retrace
+from foldry.frontend.tracing.rewriting import OPERATIONS
 from foldry.frontend.tracing.routing import name_of
 from foldry.frontend.tracing.scalars import Number
 from foldry.frontend.tracing.tracer import TO_NUMBER, Tracer
@@ -24,7 +25,12 @@ from foldry.frontend.tracing.tracer import TO_NUMBER, Tracer
 # A template is `HOLE`, `(None, value, ...)`, or `(tuple, *templates)` and likewise for a slice.
 HOLE: Any = "operand"
 _COMPUTING = ir.ELEMENTWISE | {"reduce", "gather"}
-_MOST_PASSES, _FUNCTION_PASSES = 4, 3  # that NumPy makes for a call, and that `exp` is worth
+_MOST_PASSES, _FUNCTION_PASSES = 4, 5  # that NumPy makes for a call, and that `exp` is worth
+_ONE_PASS = {
+    "sum", "prod", "mean", "average", "max", "min", "amax", "amin", "nanmax", "nanmin", "argmax",
+    "argmin", "any", "all", "count_nonzero", "reduce", "where", "clip", "einsum", "vecdot",
+}  # fmt: skip
+_ROW_BYTES = 500  # what entering the inner loop is worth
 _BLAS = {operator.matmul, np.matmul, np.dot, np.ndarray.dot, np.vdot, np.inner}
 
 
@@ -113,24 +119,37 @@ def _described(step: Step, result: Any, operands: list[Any]) -> Outcome:
             return Outcome(cause=cause, only_reads=step.written is None)
     nodes = ir.walk(x.parts)
     work = [n.args[0] if n.op == "reduce" else n for n in nodes if n.op in _COMPUTING]
-    size = max(map(_count, work), default=_count(x.parts[0]))
+    viewed = next((n for n, y in enumerate(operands) if y is result or _shares_memory(x, y)), None)
+    work = work or [x.parts[0]]  # a copy
     is_blas = step.fn in _BLAS and x.dtype.char in "fdFD"
-    viewed = (n for n, y in enumerate(operands) if y is result or _shares_memory(x, y))
+    is_free = is_blas or step.fn is len or (viewed is not None and step.written is None)
     cause = f"{name_of(step.fn)}, which may raise" if any(n.op == "check" for n in nodes) else ""
     return Outcome(
         step,
         Kind(x.dims, x.dtype, memory_order(x.parts[0], x.recording.orders), x.is_scalar, rank),
         TO_NUMBER if isinstance(x, Number) else cause,
         only_reads=step.written is None,
-        viewed=next(viewed, None) if step.written is None else None,
+        viewed=viewed if step.written is None else None,
         reduces=any(node.op == "reduce" for node in nodes),
-        size=size,
-        traffic=0 if is_blas else sum(sorted(map(_traffic, work))[-_MOST_PASSES:]),
+        size=max(map(_count, work)),
+        traffic=0 if is_free else _numpys_traffic(step.fn, work, x, operands),
     )
 
 
 def _count(node: ir.Node) -> int:
     return math.prod(node.shape)  # type: ignore[arg-type]
+
+
+def _numpys_traffic(fn: Any, work: list[ir.Node], result: Tracer, operands: list[Any]) -> int:
+    is_one_pass = (
+        type(fn) is np.ufunc or id(fn) in OPERATIONS or getattr(fn, "__name__", "") in _ONE_PASS
+    )
+    passes = sum(sorted(map(_traffic, work))[-1 if is_one_pass else -_MOST_PASSES :])
+    # A broadcast, or a reduction along an axis, enters NumPy's inner loop once for each row.
+    shapes = {y.dims for y in (result, *operands) if type(y) is Tracer and y.dims}
+    widest = max(work, key=_count)
+    row: Any = next((size for size in reversed(widest.shape) if size != 1), 1)
+    return passes + (len(shapes) > 1) * _count(widest) // max(row, 1) * _ROW_BYTES
 
 
 def _traffic(node: ir.Node) -> int:
