@@ -99,17 +99,12 @@ class Guards:
     def compiled(self, captured: tuple[Any, ...]) -> tuple[Callable[[], bool], Any]:
         """Whether all is as it was, and a sequence of what now stands where those arrays did."""
         arrays = "".join(f"{self.paths.get(id(x)) or self.name(x)}, " for x in captured)
-        count, reads = (
-            len(captured),
-            [f"{variable} = {path}" for path, variable in self._variables.items()],
-        )
-        holds = [
-            "def holds():\n try:",
-            *self._lines,
-            "return True\n except Exception: return False",
-        ]
-        fetch = ["def fetch(self):", *reads, f"return iter(({arrays}))"]
-        exec("\n  ".join(holds) + "\n" + "\n  ".join(fetch), self._scope)
+        reads = [f"{variable} = {path}" for path, variable in self._variables.items()]
+        ending = "return True\n except Exception: return False"
+        holds = "\n  ".join(["def holds():\n try:", *self._lines, ending])
+        fetch = "\n  ".join(["def fetch(self):", *reads, f"return iter(({arrays}))"])
+        exec(f"{holds}\n{fetch}", self._scope)
+        count = len(captured)  # the sequence must not hold the arrays themselves
         methods = {"__iter__": self._scope["fetch"], "__len__": lambda _: count}
         return self._scope["holds"], type("Captured", (), methods)() if captured else ()
 
@@ -208,7 +203,8 @@ class Proof(Tracing):
             items = [self.admit(item, f"{path}[{number}]") for number, item in enumerate(x)]
             stand_in = getattr(kind, "_make", kind)(items)
         elif kind is dict and all(map(is_constant, x)):
-            guards.expect(f"{guards.name(_are_same)}({path}, {guards.name(tuple(x))})")
+            has_keys = f"{guards.name(_are_same)}({path}, {guards.name(tuple(x))})"
+            guards.expect(has_keys if x else f"not {path}")
             stand_in = {key: self.admit(x[key], f"{path}[{guards.name(key)}]") for key in x}
         if type(stand_in) in (list, dict):
             self._copies.append((stand_in, _contents(stand_in)))
