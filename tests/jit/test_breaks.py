@@ -180,7 +180,10 @@ def test_scipy_and_scikit_learn_fuse_under_their_array_api_switch():
     (skew_batches, skew_stored), (error_batches, error_stored) = np.reshape(
         list(map(int, done.stdout.split() or pytest.fail(done.stderr))), (2, 2)
     )
-    assert skew_batches >= 2 and skew_stored <= 1  # the deviations, which its validation looks at
+    # Only the deviations are stored, which its validation looks at. With SciPy 1.18 that happens
+    # for each of the two moments.
+    deviations = 1 if np.lib.NumpyVersion(scipy.__version__) < "1.18.0" else 2
+    assert skew_batches >= 2 and skew_stored <= deviations
     assert error_batches >= 1 and error_stored == 0
 
 
