@@ -99,7 +99,7 @@ def main() -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     if not args.skip_checks:
-        tests = Path(__file__).parent.parent / "tests" / "cuda" / "test_gpu.py"
+        tests = Path(__file__).parent.parent / "tests" / "targets" / "cuda" / "test_gpu.py"
         subprocess.run(
             [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--dist=load", tests], check=True
         )

@@ -13,7 +13,7 @@ from scripts import CASES
 from tabulate import tabulate
 
 import foldry
-from foldry import trees
+from foldry.core import trees
 
 
 def timed(fn: Callable[..., Any], args: list[Any]) -> tuple[float, list[Any]]:

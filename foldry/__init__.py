@@ -9,8 +9,9 @@ if platform.system() != "Linux" or platform.machine() not in ("x86_64", "aarch64
         f"and this is {platform.system()} on {platform.machine()}."
     )
 
-from foldry.compiler.graph import Graph as Graph
-from foldry.errors import UnsupportedError as UnsupportedError
+from foldry.compiler.ir.graph import Graph as Graph
+from foldry.core.errors import UnsupportedError as UnsupportedError
+from foldry.core.spec import Spec as Spec
 from foldry.frontend.api.eager import function as _eager
 from foldry.frontend.api.jit import jit as jit
 from foldry.frontend.api.reducer import Reducer as Reducer
@@ -18,13 +19,12 @@ from foldry.frontend.api.reducer import check_laws as check_laws
 from foldry.frontend.api.trace import trace as trace
 from foldry.pipeline import compile as compile
 from foldry.runtime.cache import cache_info as cache_info
+from foldry.runtime.cpu.threads import get_num_threads as get_num_threads
+from foldry.runtime.cpu.threads import set_num_threads as set_num_threads
 from foldry.runtime.module import Module as Module
-from foldry.runtime.saving import load as load
-from foldry.runtime.threads import get_num_threads as get_num_threads
-from foldry.runtime.threads import set_num_threads as set_num_threads
-from foldry.schedules.cpu import CpuSchedule as CpuSchedule
-from foldry.schedules.cuda import CudaSchedule as CudaSchedule
-from foldry.spec import Spec as Spec
+from foldry.runtime.saved.saving import load as load
+from foldry.schedules.cpu.preset import CpuSchedule as CpuSchedule
+from foldry.schedules.cuda.preset import CudaSchedule as CudaSchedule
 
 _ON_DEMAND = {
     "tune": "foldry.tuning.tuner",

@@ -6,12 +6,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from foldry.abi.program import Program, Step
 from foldry.compiler import ir
 from foldry.compiler.ir import Node
+from foldry.core.spec import Spec
 from foldry.pipeline import FusedKernel
 from foldry.runtime.module import Module
-from foldry.runtime.program import Program, Step
-from foldry.spec import Spec
 
 _UNSHOWN = ("const", "param", "part", "cast", "bitcast")
 _COLOURS = {"array": "#dbe9f6", "reduce": "#f9c784", "elementwise": "white"}
@@ -44,8 +44,8 @@ def draw(module: Module) -> Any:
         axes.axhspan(first - 0.45, last + 0.45, 0.01, 0.99, color="#eeeeee", zorder=0)
         axes.text(reach + 1.2, (first + last) / 2, title, ha="right", color="#555555", **style)
     for box in boxes:
-        outline = {"boxstyle": "round", "facecolor": _COLOURS[box.kind], "linewidth": 0.6}
-        axes.text(box.x, box.row, box.label, ha="center", bbox=outline, **style)
+        structure = {"boxstyle": "round", "facecolor": _COLOURS[box.kind], "linewidth": 0.6}
+        axes.text(box.x, box.row, box.label, ha="center", bbox=structure, **style)
     for box in boxes:
         for source in box.sources:
             bend = 0.35 * (box.row - source.row > 1) * (1 if source.x <= box.x else -1)

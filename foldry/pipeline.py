@@ -8,25 +8,33 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
+from foldry.abi.geometry import Geometry
+from foldry.abi.program import Step
+from foldry.abi.variant import Binary, Specialisation
 from foldry.compiler import ir
-from foldry.compiler.fusion import Fused, fuse
-from foldry.compiler.graph import Graph
-from foldry.compiler.kernel import Kernel, stages
-from foldry.errors import unsupported
-from foldry.runtime import cache, debug, samples
-from foldry.runtime.geometry import Geometry
+from foldry.compiler.fusion.grouping import Fused, fuse
+from foldry.compiler.ir.graph import Graph
+from foldry.compiler.ir.kernel import Kernel, stages
+from foldry.core.errors import unsupported
+from foldry.runtime import cache, debug
 from foldry.runtime.module import Module
 from foldry.runtime.plan import make_plan
-from foldry.runtime.portable import PortableKernel, PortableVariant, general_facts, magnitudes
-from foldry.runtime.program import Step
-from foldry.runtime.variant import Binary, Facts
+from foldry.runtime.saved import samples
+from foldry.runtime.saved.portable import (
+    PortableKernel,
+    PortableVariant,
+    general_specialisation,
+    magnitudes,
+)
 from foldry.schedules import records
 from foldry.targets.names import resolve
 from foldry.targets.target import Target
 
 TYPICAL_SIZE = 1024  # stands in for a named size until a call gives the real one
 
-Choice: TypeAlias = tuple[Facts, Any]  # with the schedule, all that one variant is compiled from
+Choice: TypeAlias = tuple[
+    Specialisation, Any
+]  # with the schedule, all that one variant is compiled from
 
 # One compile at a time: threads that want the same kernel then make it once, and a fork cannot
 # leave the child with TVM half way through one.
@@ -97,7 +105,7 @@ class FusedKernel:
         if wanted is None and os.path.isdir(records.folder()):
             wanted = records.find(self.record_key(geometry), self.target.schedule_type)
         schedule = self.target.schedule(self.kernel, geometry, wanted)
-        return self.target.facts(self.kernel, geometry, schedule), schedule
+        return self.target.specialisation(self.kernel, geometry, schedule), schedule
 
     def record_key(self, geometry: Geometry) -> records.Key:
         return records.key(self.target.device.name, self.target.machine(), self.kernel, geometry)
@@ -118,14 +126,18 @@ class FusedKernel:
             )
             for choice, sizes in chosen.items()
         ]
-        facts = general_facts(step)
-        schedule = self.target.general(self.kernel, facts)
-        general = PortableVariant(facts, (), (), str(schedule), self._binary((facts, schedule)))
+        specialisation = general_specialisation(step)
+        schedule = self.target.general(self.kernel, specialisation)
+        general = PortableVariant(
+            specialisation, (), (), str(schedule), self._binary((specialisation, schedule))
+        )
         return PortableKernel("\n  ".join([self.summary, *self.notes]), (*variants, general))
 
     @property
     def source(self) -> str:
-        keys = [(self.kernel, facts, schedule) for facts, schedule in self.variants]
+        keys = [
+            (self.kernel, specialisation, schedule) for specialisation, schedule in self.variants
+        ]
         with compiling(self.target):
             return "\n".join(self.target.source(_symbol(self.target, *key), *key) for key in keys)
 
@@ -180,17 +192,19 @@ def _counted(names: list[str]) -> list[str]:
     return [name if count == 1 else f"{count} x {name}" for name, count in Counter(names).items()]
 
 
-def _symbol(target: Target, kernel: Kernel, facts: Facts, schedule: Any) -> str:
+def _symbol(target: Target, kernel: Kernel, specialisation: Specialisation, schedule: Any) -> str:
     """Made of the code's key alone, so that none of the user's text reaches generated code."""
-    return "foldry_" + cache.digest(target, kernel.text, facts, schedule)
+    return "foldry_" + cache.digest(target, kernel.text, specialisation, schedule)
 
 
 @functools.lru_cache(maxsize=4096)
-def _binary(target: Target, kernel: Kernel, facts: Facts, schedule: Any) -> Binary:
-    symbol = _symbol(target, kernel, facts, schedule)
+def _binary(
+    target: Target, kernel: Kernel, specialisation: Specialisation, schedule: Any
+) -> Binary:
+    symbol = _symbol(target, kernel, specialisation, schedule)
     data, built = cache.fetch(
         symbol.removeprefix("foldry_"),
-        lambda: target.build(symbol, kernel, facts, schedule).encode(),
+        lambda: target.build(symbol, kernel, specialisation, schedule).encode(),
     )
     cache.counts["compiles" if built else "disk_hits"] += 1
     return Binary.decode(data)

@@ -157,7 +157,7 @@ def row(fit: Fit, bits: int) -> list[str]:
 
 def main() -> None:
     print('"""Minimax polynomials P, lowest power first. Written by tools/fit_polynomials.py."""')
-    print("\nfrom foldry.dtypes import FLOAT32, FLOAT64")
+    print("\nfrom foldry.core.dtypes import FLOAT32, FLOAT64")
     for (name, formula), fits in groupby(FITS, lambda fit: (fit.name, fit.formula)):
         rows = [line for fit in fits for bits in fit.terms for line in row(fit, bits)]
         print("", f"# {formula}", f"{name} = {{", *rows, "}  # fmt: skip", sep="\n")

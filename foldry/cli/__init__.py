@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Sequence
 
 from foldry.cli.parser import parser
-from foldry.errors import UnsupportedError, is_library
+from foldry.core.errors import UnsupportedError, is_library
 from foldry.runtime import debug
 
 FAILED, INTERRUPTED = 1, 130  # and argparse gives 2 for bad usage

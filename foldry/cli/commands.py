@@ -13,11 +13,12 @@ from tabulate import tabulate
 from foldry import picture, pipeline
 from foldry.cli import figures, inputs, outputs, results, sources
 from foldry.cli.outputs import Output
-from foldry.compiler.graph import Graph
+from foldry.compiler.ir.graph import Graph
 from foldry.export import header
 from foldry.export.c import export_c
-from foldry.runtime import arrays, cache, files, saving
+from foldry.runtime import arrays, cache, files
 from foldry.runtime.module import Module
+from foldry.runtime.saved import saving
 from foldry.schedules import records
 from foldry.targets.cpu import timing
 from foldry.targets.names import resolve

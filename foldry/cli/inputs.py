@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from foldry import dtypes, trees
-from foldry.dtypes import BFLOAT16, FLOAT64, INT64
+from foldry.abi.program import Input, Interface
+from foldry.core import dtypes, trees
+from foldry.core.dtypes import BFLOAT16, FLOAT64, INT64
+from foldry.core.spec import Spec
 from foldry.runtime import arrays
-from foldry.runtime.program import Input, Interface
-from foldry.spec import Spec
 
 # Other tools write these for a size of which they know nothing, so no two need be equal.
 _UNNAMED = ("None", "none", "null", "?", "_", "*", "-1")

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from foldry.compiler.graph import Graph
+from foldry.compiler.ir.graph import Graph
+from foldry.core.spec import Spec
 from foldry.frontend.api.jit import Jit
 from foldry.frontend.api.trace import trace
-from foldry.runtime import saving
-from foldry.spec import Spec
+from foldry.runtime.saved import saving
 
 
 class Traced(NamedTuple):

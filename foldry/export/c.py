@@ -8,14 +8,15 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from foldry import pipeline
-from foldry.compiler.graph import Graph
+from foldry.abi.variant import Binary
+from foldry.compiler.ir.graph import Graph
 from foldry.export import forms, header
 from foldry.export.forms import Case
 from foldry.export.glue import Compiled, Glue
 from foldry.pipeline import FusedKernel
-from foldry.runtime import arrays, assembler, files
-from foldry.runtime.stacks import with_large_stack
-from foldry.runtime.variant import Binary
+from foldry.runtime import arrays, files
+from foldry.runtime.native import assembler
+from foldry.runtime.native.stacks import with_large_stack
 from foldry.targets.cpu.target import CpuTarget
 from foldry.targets.names import resolve
 
@@ -97,7 +98,7 @@ class _Linker:
         self.texts: list[str] = []
 
     def add(self, kernel: FusedKernel, case: Case) -> Binary:
-        key = (kernel.kernel, case.facts, case.schedule)
+        key = (kernel.kernel, case.specialisation, case.schedule)
         if key not in self.binaries:
             with pipeline.compiling(self.target):
                 text, self.binaries[key] = self.target.llvm_ir(f"pass.{len(self.texts)}", *key)

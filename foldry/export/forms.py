@@ -9,18 +9,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from foldry import sizes
-from foldry.compiler.accumulation import total_types
-from foldry.compiler.kernel import stages
-from foldry.compiler.nest import Nest
+from foldry.abi import variant
+from foldry.abi.geometry import Geometry, Loop
+from foldry.abi.program import Program, Role, Step
+from foldry.abi.variant import LoopSpecialisation, Specialisation
+from foldry.compiler.ir.kernel import stages
+from foldry.compiler.ir.nest import Nest
+from foldry.compiler.passes.accumulation import total_types
+from foldry.core import sizes
+from foldry.core.sizes import Size
+from foldry.core.spec import Spec
 from foldry.pipeline import FusedKernel
-from foldry.runtime import samples, variant
-from foldry.runtime.geometry import Geometry, Loop
-from foldry.runtime.program import Program, Role, Step
-from foldry.runtime.variant import Facts, LoopFacts
-from foldry.schedules.cpu import CpuSchedule, passes
-from foldry.sizes import Size
-from foldry.spec import Spec
+from foldry.runtime.saved import samples
+from foldry.schedules.cpu.preset import CpuSchedule, passes
 
 # A call takes at most 64 KiB of the engine's stack. This leaves 8 for spills and for the glue.
 _ARRAY_BYTES = 56 * 2**10
@@ -32,7 +33,7 @@ class Case(NamedTuple):
     """One way to run a kernel."""
 
     form: Geometry  # with a formula wherever a Geometry has a number
-    facts: Facts
+    specialisation: Specialisation
     schedule: CpuSchedule
     margins: tuple[Size, ...]  # it is right where none of these is negative
 
@@ -54,41 +55,43 @@ def cases(program: Program, step: Step, kernel: FusedKernel) -> dict[Case, list[
 
     form = _simplified(raw, dict.fromkeys(names, 2))
     loops = (
-        LoopFacts(int(role), None, tuple(0 if stride == 0 else None for stride in strides))
+        LoopSpecialisation(int(role), None, tuple(0 if stride == 0 else None for stride in strides))
         for role, _, strides in form.loops
     )
-    facts = Facts(tuple(loops), step.gathered, compact=False, split=None)
-    return found | {Case(form, facts, kernel.target.general(kernel.kernel, facts), ()): []}
+    specialisation = Specialisation(tuple(loops), step.gathered, compact=False, split=None)
+    return found | {
+        Case(form, specialisation, kernel.target.general(kernel.kernel, specialisation), ()): []
+    }
 
 
 def _case(kernel: FusedKernel, form: Geometry, named: Mapping[str, int]) -> Case:
     geometry = _evaluated(form, named)
     schedule = _for_a_small_stack(kernel.choose(geometry)[1], kernel, geometry)
-    facts = kernel.target.facts(kernel.kernel, geometry, schedule)
+    specialisation = kernel.target.specialisation(kernel.kernel, geometry, schedule)
     if not named:
-        return Case(form, facts, schedule, ())
-    facts = facts._replace(compact=False)  # one variant then serves every size
+        return Case(form, specialisation, schedule, ())
+    specialisation = specialisation._replace(compact=False)  # one variant then serves every size
     equal: list[Size] = [sizes.symbol(name) - 1 for name, value in named.items() if value == 1]
-    for fixed, loop in zip(facts.loops, form.loops, strict=True):
+    for fixed, loop in zip(specialisation.loops, form.loops, strict=True):
         pairs = zip((fixed.extent, *fixed.strides), (loop.extent, *loop.strides), strict=True)
         equal += [formula - number for number, formula in pairs if number is not None]
     words = variant.loop_words(form)
-    needs = kernel.target.needs(kernel.kernel, facts, schedule)
+    needs = kernel.target.needs(kernel.kernel, specialisation, schedule)
     margins = [
         *(side for difference in equal for side in (difference, -difference)),
         *(loop.extent - 1 for loop in form.loops),
         *(sizes.evaluate(need, words, sizes.maximum) for need in needs),
     ]
     open_ones = (margin for margin in margins if not isinstance(margin, int))
-    return Case(form, facts, schedule, tuple(dict.fromkeys(open_ones)))
+    return Case(form, specialisation, schedule, tuple(dict.fromkeys(open_ones)))
 
 
 def _for_a_small_stack(schedule: CpuSchedule, kernel: FusedKernel, loops: Geometry) -> CpuSchedule:
     """Exported code allocates nothing, so it cannot move to a larger stack as the runtime does."""
     strip, scratch = schedule.strip, _ARRAY_BYTES
     if strip > 1:
-        facts = kernel.target.facts(kernel.kernel, loops, schedule)
-        nests = passes(kernel.kernel, facts, schedule).nests
+        specialisation = kernel.target.specialisation(kernel.kernel, loops, schedule)
+        nests = passes(kernel.kernel, specialisation, schedule).nests
         state = max(_state_bytes(nest) for nest, _ in nests) * schedule.lanes or 1
         strip = min(strip, max(_STRIP_BYTES // state, 1))
         scratch -= min(strip * state, _STRIP_BYTES)

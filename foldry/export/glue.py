@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from foldry import sizes
-from foldry.dtypes import FLOAT32, FLOAT64, DType
+from foldry.abi import variant
+from foldry.abi.program import Argument, Program, Role, Step
+from foldry.abi.variant import Binary
+from foldry.core import sizes
+from foldry.core.dtypes import FLOAT32, FLOAT64, DType
+from foldry.core.sizes import Size
 from foldry.export.forms import Case
-from foldry.runtime import liveness, samples, variant
-from foldry.runtime.assembler import Operand, Routine, Word
-from foldry.runtime.program import Argument, Program, Role, Step
-from foldry.runtime.variant import Binary
-from foldry.sizes import Size
+from foldry.runtime import liveness
+from foldry.runtime.native.assembler import Operand, Routine, Word
+from foldry.runtime.saved import samples
 
 BAD_ARGUMENT = 1
 FIRST_FAILURE = 2  # the program's requirements and then its flags count up from here

@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from foldry import dtypes
-from foldry.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, DType
+from foldry.abi.program import Program
+from foldry.core import dtypes
+from foldry.core.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, DType
 from foldry.export.glue import BAD_ARGUMENT, FIRST_FAILURE
-from foldry.runtime import files, samples
-from foldry.runtime.program import Program
+from foldry.runtime import files
+from foldry.runtime.saved import samples
 
 SUFFIXES = ("", "_phases", "_workspace_size", "_output_shape")
 

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from foldry import sizes
-from foldry.compiler.reducers import AND, MAX, MIN, OR
-from foldry.dtypes import BOOL, INT64, INTEGERS, UINT8, DType
+from foldry.abi.program import Failure
+from foldry.compiler.ir.reducers import AND, MAX, MIN, OR
+from foldry.core import sizes
+from foldry.core.dtypes import BOOL, INT64, INTEGERS, UINT8, DType
 from foldry.frontend.api.eager import Eager
 from foldry.frontend.numpy_ops import moments, reductions
 from foldry.frontend.numpy_ops.folding import Fold, cast_first
@@ -21,7 +22,6 @@ from foldry.frontend.tracing.operands import is_inexact, lift, promote, supporte
 from foldry.frontend.tracing.recording import is_tracing
 from foldry.frontend.tracing.tracer import Tracer
 from foldry.runtime import arrays
-from foldry.runtime.program import Failure
 
 
 @dataclass(frozen=True)

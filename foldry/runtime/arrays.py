@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from foldry import dtypes
-from foldry.dtypes import BFLOAT16, DType
-from foldry.errors import unsupported
-from foldry.runtime import native
+from foldry.core import dtypes
+from foldry.core.dtypes import BFLOAT16, DType
+from foldry.core.errors import unsupported
+from foldry.core.spec import Spec
+from foldry.runtime.native import calls
 from foldry.runtime.plan import Layout
-from foldry.spec import Spec
 
 DEVICE_ALIGNMENT = 16  # the widest access that a GPU kernel makes
 
@@ -219,7 +219,7 @@ def _host_layout(
     shape: Any, steps: tuple[int, ...], foreign: Any
 ) -> tuple[Callable[[int, Any], Any], bool, bool]:
     dtype = _numpy_dtype(foreign)
-    view = native.viewer(shape, [n * dtype.itemsize for n in steps], dtype)
+    view = calls.viewer(shape, [n * dtype.itemsize for n in steps], dtype)
     return view, 0 in shape, dtype.kind == "c"
 
 

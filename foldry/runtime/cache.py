@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import platformdirs
 
-from foldry.runtime import stacks
+from foldry.runtime.native import stacks
 
 MOST_BYTES = 2**28
 _CHECKSUM_BYTES = hashlib.sha256().digest_size

@@ -3,8 +3,8 @@
 import os
 import sys
 
+from foldry.abi.program import Program
 from foldry.runtime.plan import Launch
-from foldry.runtime.program import Program
 
 
 def enabled() -> bool:

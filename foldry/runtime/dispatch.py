@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from foldry import trees
-from foldry.runtime import arrays, cpython, native, signatures
-from foldry.runtime.signatures import Context, Entry, Family
-from foldry.trees import Branch, Fixed, Outline
+from foldry.core import trees
+from foldry.core.trees import Branch, Fixed, Structure
+from foldry.runtime import arrays
+from foldry.runtime.native import calls, cpython, signatures
+from foldry.runtime.native.signatures import Context, Entry, Family
 
 T = TypeVar("T")
 
@@ -60,11 +61,11 @@ def _values(leaves: Sequence[Any], fixed: Sequence[int]) -> str:
 
 
 def sort_leaves(
-    expected: Outline, given: Outline, leaves: Sequence[Any]
+    expected: Structure, given: Structure, leaves: Sequence[Any]
 ) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     """Which leaves `expected` takes, in its order, and which it has as fixed values.
 
-    None if the two outlines differ in more than the order of their dicts.
+    None if the two structures differ in more than the order of their dicts.
     """
     inputs: list[int] = []
     fixed: list[int] = []
@@ -74,7 +75,9 @@ def sort_leaves(
     return (tuple(inputs), tuple(fixed)) if agrees else None
 
 
-def _agree(a: Outline, b: Any, leaves: Sequence[Any], inputs: list[int], fixed: list[int]) -> bool:
+def _agree(
+    a: Structure, b: Any, leaves: Sequence[Any], inputs: list[int], fixed: list[int]
+) -> bool:
     if isinstance(b, int):
         (inputs if a is None else fixed).append(b)
         return a is None or a == Fixed(leaves[b])
@@ -88,7 +91,7 @@ def _agree(a: Outline, b: Any, leaves: Sequence[Any], inputs: list[int], fixed: 
 
 
 def fixed_leaves(
-    expected: Outline, given: Outline, leaves: Sequence[Any]
+    expected: Structure, given: Structure, leaves: Sequence[Any]
 ) -> tuple[int, ...] | None:
     """The second half of `sort_leaves`, for a call whose dicts are in the order traced."""
     sorted_leaves = sort_leaves(expected, given, leaves)
@@ -113,7 +116,7 @@ class Dispatcher(ABC):
         _dispatchers.add(self)
 
     @abstractmethod
-    def _prepare(self, outline: Outline, leaves: list[Any], adopted: list[Any]) -> Prepared:
+    def _prepare(self, structure: Structure, leaves: list[Any], adopted: list[Any]) -> Prepared:
         """For arguments of a kind that has not been seen, or whose launch no longer holds."""
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -138,13 +141,13 @@ class Dispatcher(ABC):
         return self._launch(args, kwargs, *trees.flatten((args, kwargs), arrays.is_leaf))
 
     def _launch(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], leaves: list[Any], outline: Outline
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], leaves: list[Any], structure: Structure
     ) -> Any:
         adopted = list(map(arrays.adopt, leaves))
-        key = (outline, *map(type, leaves), *map(arrays.signature, adopted))
+        key = (structure, *map(type, leaves), *map(arrays.signature, adopted))
         prepared = self._prepared.get(key, leaves)
         if prepared is None or (prepared.holds and not prepared.holds()):
-            prepared = self._prepare(outline, leaves, adopted)
+            prepared = self._prepare(structure, leaves, adopted)
             self._prepared.put(key, prepared, leaves, prepared.fixed)
         elif cpython.layouts_hold() and all(
             x is y or type(x) is not np.ndarray for x, y in zip(leaves, adopted, strict=True)
@@ -173,9 +176,9 @@ class _Shortcuts:
         self._count = 0
         in_python = types.MethodType(Dispatcher._call, owner)
         context = Context(self._families, _adopters, in_python, owner._bypass)
-        self.call = native.builtin(signatures.CALL, context)
-        self.retry = native.builtin(signatures.CALL, context._replace(otherwise=owner._resolve))
-        self._spell = native.builtin(signatures.SPELL, context)
+        self.call = calls.builtin(signatures.CALL, context)
+        self.retry = calls.builtin(signatures.CALL, context._replace(otherwise=owner._resolve))
+        self._spell = calls.builtin(signatures.SPELL, context)
 
     def add(
         self,
@@ -196,11 +199,11 @@ class _Shortcuts:
         if self._count >= MOST_SIGNATURES:
             self.clear()
         self._count += 1
-        fixed = native.pack(prepared.fixed)
+        fixed = calls.pack(prepared.fixed)
         family = self._families.get(spelling)
         if family is None or family.fixed != fixed:
             family = self._families[spelling] = Family(fixed, {})
-        inputs = native.pack(prepared.inputs)
+        inputs = calls.pack(prepared.inputs)
         family.entries[bits] = Entry(prepared.call, inputs, prepared.holds, keep)
 
     def clear(self) -> None:

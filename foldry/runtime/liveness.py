@@ -6,7 +6,7 @@ two take one slot. `b` is dead before `y` is written, and can wait in the result
 
 from collections.abc import Mapping
 
-from foldry.runtime.program import Program
+from foldry.abi.program import Program
 
 
 def assign_slots(

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foldry.dtypes import DType
-from foldry.runtime import native
+from foldry.core.dtypes import DType
+from foldry.runtime.native import calls
 
 REUSED_FROM = 2**21  # also the size of a huge page
 MOST_IDLE_BYTES = 2**29
@@ -27,7 +27,7 @@ def allocator(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) ->
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes >= REUSED_FROM:
         return lambda: np.ndarray(shape, dtype, _lease(nbytes), 0, strides)
-    return native.allocator(shape, strides, dtype)
+    return calls.allocator(shape, strides, dtype)
 
 
 def _lease(nbytes: int) -> NDArray[np.uint8]:

@@ -10,12 +10,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from foldry import trees
+from foldry.abi.program import Input, Program
+from foldry.core import trees
+from foldry.core.trees import Branch, Structure
 from foldry.runtime import arrays
 from foldry.runtime.dispatch import Dispatcher, Memo, Prepared, sort_leaves
 from foldry.runtime.plan import Plan, Variants, make_plan
-from foldry.runtime.program import Input, Program
-from foldry.trees import Branch, Outline
 
 
 class CompiledKernel(Variants, Protocol):
@@ -78,7 +78,7 @@ class Module(Dispatcher):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file that `foldry.load` runs with no compiler, for any sizes and strides."""
-        from foldry.runtime import saving  # it imports this module
+        from foldry.runtime.saved import saving  # it imports this module
 
         saving.save(self, path)
 
@@ -86,7 +86,7 @@ class Module(Dispatcher):
         return f"<foldry.Module {self.program.interface.name} for {self.target}>"
 
     def __reduce__(self) -> Any:
-        from foldry.runtime import saving
+        from foldry.runtime.saved import saving
 
         return _unpickle, (b"".join(saving.encode(self)),)
 
@@ -98,8 +98,8 @@ class Module(Dispatcher):
 
     def inputs_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """What a call gives the kernels: checked, adopted, and in the order of the trace."""
-        leaves, outline = trees.flatten((args, kwargs), arrays.is_leaf)
-        numbers, _ = self._sort(outline, leaves)
+        leaves, structure = trees.flatten((args, kwargs), arrays.is_leaf)
+        numbers, _ = self._sort(structure, leaves)
         return list(map(arrays.adopt, self._checked([leaves[number] for number in numbers])))
 
     def plan(self, examples: Sequence[Any]) -> Plan:
@@ -110,9 +110,9 @@ class Module(Dispatcher):
     def bind(self, inputs: Sequence[Any], captured: Sequence[Any]) -> Callable[..., Any]:
         """A function from adopted arrays like `inputs` to the traced function's result."""
         launch = self._with_captured(list(map(arrays.adopt, inputs)), captured)
-        outline, as_tensor = self.program.interface.results, arrays.as_tensor
+        structure, as_tensor = self.program.interface.results, arrays.as_tensor
         as_tensors = any(arrays.is_tensor(x) and x.is_cpu for x in inputs)
-        if outline is None:
+        if structure is None:
             dtype = self.program.outputs[0].dtype
             return arrays.returning_tensor(launch, dtype) if as_tensors else launch
         single = len(self.program.outputs) == 1
@@ -120,7 +120,7 @@ class Module(Dispatcher):
         def call(*inputs: Any) -> Any:
             results = [launch(*inputs)] if single else launch(*inputs)
             return trees.unflatten(
-                outline, map(as_tensor, results) if as_tensors else iter(results)
+                structure, map(as_tensor, results) if as_tensors else iter(results)
             )
 
         return call
@@ -170,7 +170,7 @@ class Module(Dispatcher):
     def _has_out(self, names: Container[str]) -> bool:
         return "out" in names and "out" not in _keywords(self.program.interface.arguments).keys
 
-    def _writer(self, out: Outline) -> Callable[..., Any]:
+    def _writer(self, out: Structure) -> Callable[..., Any]:
         """A function of adopted inputs and then outputs, whose layouts are the same in each call.
 
         It fills the outputs, or the arrays `given` that they were adopted from, and returns the
@@ -198,13 +198,13 @@ class Module(Dispatcher):
 
         return write
 
-    def _prepare(self, outline: Outline, leaves: list[Any], adopted: list[Any]) -> Prepared:
-        numbers, fixed = self._sort(outline, leaves)
+    def _prepare(self, structure: Structure, leaves: list[Any], adopted: list[Any]) -> Prepared:
+        numbers, fixed = self._sort(structure, leaves)
         expected, count = self.passed_inputs, len(self.passed_inputs)
         given = [leaves[number] for number in numbers]
         inputs = self._checked(given)
         if len(given) > count:
-            call = self._writer(_keyword(outline, "out"))
+            call = self._writer(_keyword(structure, "out"))
         else:
             call = self.bind(inputs, self.captured)
         if all(map(operator.is_, given, inputs)):
@@ -213,16 +213,18 @@ class Module(Dispatcher):
             lambda *given: call(*map(_converted, given, expected), *given[count:]), numbers, fixed
         )
 
-    def _sort(self, outline: Outline, leaves: list[Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _sort(
+        self, structure: Structure, leaves: list[Any]
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """As `sort_leaves`, with the arrays of `out` after the inputs."""
         interface = self.program.interface
         expected = interface.arguments
-        if self._has_out(_keywords(outline).keys):
+        if self._has_out(_keywords(structure).keys):
             assert isinstance(expected, Branch)
             _, names, values = _keywords(expected)
-            keywords = Branch(dict, (*names, "out"), (*values, _keyword(outline, "out")))
+            keywords = Branch(dict, (*names, "out"), (*values, _keyword(structure, "out")))
             expected = expected._replace(children=(expected.children[0], keywords))
-        if (sorted_leaves := sort_leaves(expected, outline, leaves)) is None:
+        if (sorted_leaves := sort_leaves(expected, structure, leaves)) is None:
             labels = (_Name(x.name) for x in interface.inputs)
             args, kwargs = trees.unflatten(interface.arguments, labels)
             shown = ", ".join([*map(repr, args), *(f"{key}={x!r}" for key, x in kwargs.items())])
@@ -244,7 +246,7 @@ _SIGNATURE = inspect.signature(lambda *args, out=None, **kwargs: None)
 
 
 def _unpickle(saved: bytes) -> Module:
-    from foldry.runtime import saving
+    from foldry.runtime.saved import saving
 
     return saving.decode(io.BytesIO(saved), "the pickled module")
 
@@ -255,12 +257,12 @@ class _Name(str):
     __repr__ = str.__str__
 
 
-def _keywords(arguments: Outline) -> Branch:
+def _keywords(arguments: Structure) -> Branch:
     assert isinstance(arguments, Branch) and isinstance(arguments.children[1], Branch)
     return arguments.children[1]
 
 
-def _keyword(arguments: Outline, name: str) -> Outline:
+def _keyword(arguments: Structure, name: str) -> Structure:
     _, names, values = _keywords(arguments)
     return values[names.index(name)]
 

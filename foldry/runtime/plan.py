@@ -7,13 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from foldry import sizes
-from foldry.dtypes import UINT8, DType
-from foldry.runtime import liveness, variant
-from foldry.runtime.geometry import Geometry, Loop, loop_form
-from foldry.runtime.native import Word
-from foldry.runtime.program import Access, Argument, Program, Role, Scalar, Step
-from foldry.runtime.variant import Binary
+from foldry.abi import variant
+from foldry.abi.geometry import Geometry, Loop, loop_form
+from foldry.abi.program import Access, Argument, Program, Role, Scalar, Step
+from foldry.abi.variant import Binary
+from foldry.core import sizes
+from foldry.core.dtypes import UINT8, DType
+from foldry.runtime import liveness
+from foldry.runtime.native.calls import Word
 
 _ALIGNMENT = 256
 _LENT_FROM = 2**21  # bytes of a result in which temporaries may wait; less is not worth saving

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Literal, TypeAlias, get_args
 
-from foldry.compiler.nest import Nest
-from foldry.compiler.unrolling import unroll
-from foldry.runtime.geometry import SHORT, Geometry
-from foldry.runtime.program import Role
-from foldry.runtime.variant import Facts
+from foldry.abi.geometry import SHORT, Geometry
+from foldry.abi.program import Role
+from foldry.abi.variant import Specialisation
+from foldry.compiler.ir.nest import Nest
+from foldry.compiler.passes.unrolling import unroll
 
 Loops: TypeAlias = Literal["kept", "reduced", "nested"]
 _NAMES = get_args(Loops)
@@ -19,7 +19,7 @@ def check_loop_names(*names: str) -> None:
         raise ValueError(f"loops are 'kept', 'reduced' or 'nested', not {unknown.pop()!r}")
 
 
-def loops_named(loops: Loops, form: Nest | Geometry | Facts) -> list[int]:
+def loops_named(loops: Loops, form: Nest | Geometry | Specialisation) -> list[int]:
     """From the outermost in. Of two nested reductions, the inner one has the lower role."""
     wanted, roles = _NAMES.index(loops), [loop[0] for loop in form.loops]
     named = (number for number, role in enumerate(roles) if min(role, 2) == wanted)
@@ -53,7 +53,7 @@ def fit_flatten(
     return flatten
 
 
-def flattened(nest: Nest, assumed: Facts) -> Nest:
+def flattened(nest: Nest, assumed: Specialisation) -> Nest:
     """Every loop whose extent is compiled in, unrolled."""
     for loop in reversed(range(len(assumed.loops))):
         if assumed.loops[loop].extent is not None:

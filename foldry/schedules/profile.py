@@ -3,11 +3,12 @@
 import functools
 from dataclasses import dataclass, replace
 
-from foldry.compiler import fallbacks, ir, residency, searching, streaming
-from foldry.compiler.accumulation import accumulation, total_types
+from foldry.compiler import ir
 from foldry.compiler.ir import Node
-from foldry.compiler.kernel import Kernel, is_stage_result, stages
-from foldry.dtypes import BOOL, HALVES
+from foldry.compiler.ir.kernel import Kernel, is_stage_result, stages
+from foldry.compiler.passes import fallbacks, one_pass, residency, searching
+from foldry.compiler.passes.accumulation import accumulation, total_types
+from foldry.core.dtypes import BOOL, HALVES
 
 _FREE = ("const", "param", "part", "bitcast")
 _INSTRUCTIONS = {"div": 4, "sqrt": 6, "quot": 40, "rem": 40, "pow": 60, "exp": 14}
@@ -32,7 +33,7 @@ class Profile:
     size: int  # instructions in the code for one element, with those that run once a row
 
     @property
-    def dearness(self) -> int:
+    def cost(self) -> int:
         """How many elements of a float32 sum one of its elements is worth, from 1 to 8."""
         arithmetic = 1 if self.instructions < 16 else 2 if self.instructions < 32 else 4
         return arithmetic * max(self.lane_bytes // 4, 1)
@@ -62,7 +63,7 @@ def profile(kernel: Kernel) -> Profile:
     hot = ir.walk([*elements, *mapped], is_stage_result)
     hot = [node for node in hot if node.op not in ("const", "param") and not is_stage_result(node)]
     loads = [node for node in hot if node.op == "load"]
-    merged = stages(streaming.stream(kernel.values)) if len(passes) > 1 else passes
+    merged = stages(one_pass.merge_stages(kernel.values)) if len(passes) > 1 else passes
     states = [dtype for folds in merged for fold in folds for dtype in total_types(fold)]
     kept = residency.worth_keeping(kernel.stores, _varies)
     return Profile(

@@ -10,9 +10,9 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from foldry.compiler.kernel import Kernel
+from foldry.abi.geometry import SHORT, Geometry
+from foldry.compiler.ir.kernel import Kernel
 from foldry.runtime import cache, files
-from foldry.runtime.geometry import SHORT, Geometry
 
 VERSION = 1
 

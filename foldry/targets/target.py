@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
-from foldry.compiler.graph import Graph
-from foldry.compiler.kernel import Kernel
-from foldry.runtime.geometry import Geometry
+from foldry.abi.geometry import Geometry
+from foldry.abi.program import Program
+from foldry.abi.variant import Binary, Specialisation
+from foldry.compiler.ir.graph import Graph
+from foldry.compiler.ir.kernel import Kernel
+from foldry.core.sizes import Size
 from foldry.runtime.module import Device
 from foldry.runtime.plan import Plan
-from foldry.runtime.program import Program
-from foldry.runtime.variant import Binary, Facts
-from foldry.sizes import Size
 
 
 class Target(Protocol):
@@ -31,21 +31,27 @@ class Target(Protocol):
     def schedule(self, kernel: Kernel, geometry: Geometry, pinned: Any) -> Any:
         """The default schedule, or the nearest valid one to `pinned` if that is not None."""
 
-    def facts(self, kernel: Kernel, geometry: Geometry, schedule: Any) -> Facts:
+    def specialisation(self, kernel: Kernel, geometry: Geometry, schedule: Any) -> Specialisation:
         """What to compile in about these loops."""
 
-    def build(self, name: str, kernel: Kernel, facts: Facts, schedule: Any) -> Binary: ...
+    def build(
+        self, name: str, kernel: Kernel, specialisation: Specialisation, schedule: Any
+    ) -> Binary: ...
 
-    def source(self, name: str, kernel: Kernel, facts: Facts, schedule: Any) -> str: ...
+    def source(
+        self, name: str, kernel: Kernel, specialisation: Specialisation, schedule: Any
+    ) -> str: ...
 
-    def needs(self, kernel: Kernel, facts: Facts, schedule: Any) -> Iterable[Size]:
-        """What the code relies on besides the facts, as sizes that must not be negative.
+    def needs(
+        self, kernel: Kernel, specialisation: Specialisation, schedule: Any
+    ) -> Iterable[Size]:
+        """What the code relies on besides the specialisation, as sizes that must not be negative.
 
         They are written in the names of `variant.loop_words` and `variant.alignment_name`.
         """
 
-    def general(self, kernel: Kernel, facts: Facts) -> Any:
-        """A schedule that needs nothing, for `general_facts`. Reduced loops may be empty."""
+    def general(self, kernel: Kernel, specialisation: Specialisation) -> Any:
+        """A schedule that is right for any sizes. Reduced loops may be empty."""
 
     def neighbours(self, kernel: Kernel, geometry: Geometry, schedule: Any) -> Iterable[Any]:
         """Schedules a step from this one, the most promising first. They need not be valid."""

@@ -5,8 +5,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from foldry import trees
-from foldry.dtypes import HALVES
+from foldry.core import trees
+from foldry.core.dtypes import HALVES
 from foldry.runtime import arrays
 
 # How far apart, in roundings of the largest value, two orders of summing may leave a result.

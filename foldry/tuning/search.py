@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from foldry.errors import UnsupportedError
+from foldry.core.errors import UnsupportedError
 from foldry.tuning.report import Trial
 
 Timer: TypeAlias = Callable[[], float]

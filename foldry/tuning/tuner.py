@@ -8,13 +8,15 @@ from typing import Any
 
 from tqdm import tqdm
 
-from foldry import pipeline, trees
-from foldry.compiler.graph import Graph
+from foldry import pipeline
+from foldry.abi.geometry import Geometry
+from foldry.compiler.ir.graph import Graph
+from foldry.core import trees
 from foldry.pipeline import FusedKernel
-from foldry.runtime import arrays, dispatch, samples
-from foldry.runtime.geometry import Geometry
+from foldry.runtime import arrays, dispatch
 from foldry.runtime.module import Module
 from foldry.runtime.plan import Plan, make_plan
+from foldry.runtime.saved import samples
 from foldry.schedules import records
 from foldry.targets.names import resolve
 from foldry.targets.target import Target

@@ -15,8 +15,9 @@ from ulps import (
     with_neighbours,
 )
 
-from foldry.compiler import elementary, ir, reference
-from foldry.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES, UINT16
+from foldry.compiler import elementary, ir
+from foldry.compiler.ir import reference
+from foldry.core.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES, UINT16
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

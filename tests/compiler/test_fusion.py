@@ -8,9 +8,9 @@ import pytest
 from oracle import assert_within_bounds
 
 import foldry
-from foldry.compiler.fusion import fuse
-from foldry.compiler.kernel import stages
-from foldry.compiler.streaming import stream
+from foldry.compiler.fusion.grouping import fuse
+from foldry.compiler.ir.kernel import stages
+from foldry.compiler.passes.one_pass import merge_stages
 
 MATRIX, ROW = foldry.Spec(("m", "n")), foldry.Spec(("n",))
 
@@ -48,7 +48,7 @@ def test_a_cut_stores_only_the_reduced_array_and_says_why():
 @pytest.mark.parametrize("fn", [np.var, np.nanstd, foldry.logsumexp, matrix.softmax])
 def test_a_long_row_can_be_folded_in_one_pass(fn):
     _, ((kernel, _),) = fused(fn, ROW)
-    assert (len(stages(kernel.values)), len(stages(stream(kernel.values)))) == (2, 1)
+    assert (len(stages(kernel.values)), len(stages(merge_stages(kernel.values)))) == (2, 1)
 
 
 def test_sizes_and_numbers_are_no_part_of_a_kernel():

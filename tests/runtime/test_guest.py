@@ -67,7 +67,7 @@ def test_ctrl_c_ends_a_kernel_that_would_run_for_days(python):
 
 
 def test_a_job_in_slices_does_every_task_once(monkeypatch, threads):
-    monkeypatch.setattr(foldry.runtime.cpu, "WEIGHT_PER_SLICE", 1000)
+    monkeypatch.setattr(foldry.runtime.cpu.device, "WEIGHT_PER_SLICE", 1000)
     x = np.arange(1001 * 1003).reshape(1001, 1003)
     for count in (1, 3):
         threads(count)
@@ -127,7 +127,7 @@ def test_one_cpu_means_no_workers(python):
 def test_a_bad_thread_count(setting, monkeypatch):
     monkeypatch.setenv("FOLDRY_NUM_THREADS", setting)
     with pytest.raises(ValueError, match="FOLDRY_NUM_THREADS must be a whole number"):
-        foldry.runtime.threads._default()
+        foldry.runtime.cpu.threads._default()
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="uses x86's rounding constants")

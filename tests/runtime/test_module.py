@@ -142,7 +142,9 @@ def test_a_number_that_was_compiled_in(module, square, repeated):
 
 
 def test_code_for_another_machine(square):
-    foreign = "x86" if foldry.runtime.loader.host_triple().startswith("aarch64") else "aarch64"
+    foreign = (
+        "x86" if foldry.runtime.native.loader.host_triple().startswith("aarch64") else "aarch64"
+    )
     with pytest.raises(RuntimeError, match="this CPU cannot run"):
         foldry.compile(foldry.trace(np.sum, square), foreign)(square)
 

@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 import foldry
-from foldry.runtime import assembler, cpython, dispatch, native, pool, signatures
+from foldry.runtime import dispatch
+from foldry.runtime.cpu import pool
+from foldry.runtime.native import assembler, calls, cpython, signatures
 
 
 @pytest.fixture
@@ -21,13 +23,13 @@ def misplace(monkeypatch):
     def forget():
         for cached in (
             cpython.layouts_hold,
-            native.only_result,
+            calls.only_result,
             foldry.runtime.arrays._host_layout,
         ):
             cached.cache_clear()
 
     def move(field):
-        native.pool_state()  # the routines that other tests will use are assembled first
+        calls.pool_state()  # the routines that other tests will use are assembled first
         monkeypatch.setattr(cpython, field, getattr(cpython, field) + 1)
         forget()
 
@@ -66,7 +68,7 @@ def test_the_ctypes_way_gives_the_same(big, misplace, monkeypatch, repeated):
     graphs = foldry.trace(several, *args), foldry.trace(np.sum, big)
     expected = foldry.compile(graphs[0])(*args)
     misplace("NDIM")
-    monkeypatch.setattr(native, "builtin", None)
+    monkeypatch.setattr(calls, "builtin", None)
     module, total = map(foldry.compile, graphs)
     results = repeated(module, *args)
     np.testing.assert_equal(results, expected)
@@ -81,7 +83,7 @@ def test_the_ctypes_way_reads_tensors(dtype, misplace, monkeypatch):
     torch = pytest.importorskip("torch")
     x = (torch.arange(240) % 3).reshape(6, 40).to(getattr(torch, dtype))
     misplace("NDIM")
-    monkeypatch.setattr(native, "builtin", None)
+    monkeypatch.setattr(calls, "builtin", None)
     for view in (x, x[1:, ::2], x[:0].clone()):
         module = foldry.compile(foldry.trace(lambda x: x.sum(1), view))
         torch.testing.assert_close(module(view), view.sum(1))
@@ -89,7 +91,7 @@ def test_the_ctypes_way_reads_tensors(dtype, misplace, monkeypatch):
 
 def spell(*args):
     context = signatures.Context({}, {}, print, dispatch.Dispatcher._bypass)
-    return native.builtin(signatures.SPELL, context)(*args)
+    return calls.builtin(signatures.SPELL, context)(*args)
 
 
 def test_a_list_that_holds_itself_is_not_spelt():

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import foldry
-from foldry.runtime import cgroups
+from foldry.runtime.cpu import cgroups
 
 PLAIN = "import os, sys\nimport numpy as np\nimport foldry\n"
 
@@ -108,4 +108,4 @@ def test_cpu_quotas(membership, files, expected, monkeypatch, tmp_path):
     monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
     monkeypatch.delenv("FOLDRY_NUM_THREADS", raising=False)
-    assert foldry.runtime.threads._default() == expected
+    assert foldry.runtime.cpu.threads._default() == expected

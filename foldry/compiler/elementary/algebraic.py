@@ -15,7 +15,7 @@ from foldry.compiler.elementary.floats import (
 )
 from foldry.compiler.elementary.logarithm import split
 from foldry.compiler.ir import Node, cast, equal, fma, rare, select
-from foldry.dtypes import FLOAT32, FLOAT64
+from foldry.core.dtypes import FLOAT32, FLOAT64
 
 _QUOTIENT_BITS = 26  # times a float32, or either half of a float64, this is exact in float64
 

@@ -1,6 +1,6 @@
 """Minimax polynomials P, lowest power first. Written by tools/fit_polynomials.py."""
 
-from foldry.dtypes import FLOAT32, FLOAT64
+from foldry.core.dtypes import FLOAT32, FLOAT64
 
 # exp(x) = 1 + x P(x)
 EXP = {

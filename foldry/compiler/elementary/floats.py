@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from foldry.compiler.ir import Node, bitcast, const, fma, maximum, minimum, select
-from foldry.dtypes import FLOAT32, FLOAT64, DType, integer
+from foldry.core.dtypes import FLOAT32, FLOAT64, DType, integer
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from foldry.compiler.elementary.floats import from_bits, sign_of, to_bits
 from foldry.compiler.ir import Node, cast, equal, isnan, minimum, select
-from foldry.dtypes import BFLOAT16, FLOAT32, FLOAT64, UINT16, UINT32, DType
+from foldry.core.dtypes import BFLOAT16, FLOAT32, FLOAT64, UINT16, UINT32, DType
 
 # float16, seen from float32
 _DROPPED_BITS = 23 - 10

@@ -17,7 +17,7 @@ from foldry.compiler.elementary.floats import (
 )
 from foldry.compiler.elementary.logarithm import split, split_normal
 from foldry.compiler.ir import Node, cast, equal, fma, isnan, rare, select
-from foldry.dtypes import FLOAT32, FLOAT64
+from foldry.core.dtypes import FLOAT32, FLOAT64
 
 
 def _half(x: Node) -> Node:

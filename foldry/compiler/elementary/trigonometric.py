@@ -20,7 +20,7 @@ from foldry.compiler.elementary.floats import (
     with_sign_of,
 )
 from foldry.compiler.ir import Node, bitcast, cast, const, equal, fma, rare, select
-from foldry.dtypes import FLOAT32, FLOAT64, integer
+from foldry.core.dtypes import FLOAT32, FLOAT64, integer
 
 HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291048747")
 

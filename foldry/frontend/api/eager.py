@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from foldry import trees
-from foldry.errors import UnsupportedError
+from foldry.core import trees
+from foldry.core.errors import UnsupportedError
+from foldry.core.trees import Structure
 from foldry.frontend.api.hosting import on_views
 from foldry.frontend.api.jit import reduced
 from foldry.frontend.numpy_ops.library import EAGER
@@ -18,7 +19,6 @@ from foldry.frontend.tracing.operands import UNSET
 from foldry.frontend.tracing.recording import is_tracing
 from foldry.runtime import arrays
 from foldry.runtime.dispatch import Memo, Prepared
-from foldry.trees import Outline
 
 # Any other argument that is a list or a tuple is data.
 _SETTINGS = ("axis", "out", "initial", "normalized_shape")
@@ -102,13 +102,13 @@ class Eager(Fused):
         is_asked = has_method and bool(getattr(x, "__array_ufunc__", None))
         return arrays.has_own_methods(x) and (is_asked or hasattr(kind, "__array_function__"))
 
-    def _prepare(self, outline: Outline, leaves: list[Any], adopted: list[Any]) -> Prepared:
+    def _prepare(self, structure: Structure, leaves: list[Any], adopted: list[Any]) -> Prepared:
         """A refusal is remembered, since tracing takes far longer than NumPy's answer does."""
-        key = (outline, *map(arrays.signature, adopted))
+        key = (structure, *map(arrays.signature, adopted))
         if self._refused.get(key, leaves):
             raise UnsupportedError
         try:
-            return super()._prepare(outline, leaves, adopted)
+            return super()._prepare(structure, leaves, adopted)
         except UnsupportedError:
             if self._in_numpy and not any(map(arrays.is_on_gpu, leaves)):
                 numbers = tuple(n for n, x in enumerate(leaves) if arrays.is_number(x))
@@ -116,12 +116,12 @@ class Eager(Fused):
             raise
 
     def _resolve(self, /, *args: Any, **kwargs: Any) -> Any:
-        leaves, outline = trees.flatten((args, kwargs), arrays.is_leaf)
+        leaves, structure = trees.flatten((args, kwargs), arrays.is_leaf)
         if any(map(arrays.is_lazy, leaves)):
             from foldry.frontend.dask import lazy_call  # here, since Dask is optional
 
             return lazy_call(self._fn, "cpu", args, kwargs)
-        return self._launch(args, kwargs, leaves, outline)
+        return self._launch(args, kwargs, leaves, structure)
 
 
 def _is_dask(x: Any) -> bool:

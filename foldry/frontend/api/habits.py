@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from foldry import trees
-from foldry.errors import at_home
+from foldry.core import trees
+from foldry.core.errors import at_home
 from foldry.frontend.api.hosting import RunOnViews, on_views
 from foldry.frontend.tracing.pending import LARGE
 from foldry.frontend.tracing.running import Run
@@ -50,14 +50,14 @@ class Habit:
 
     def explain(self, args: Any, kwargs: Any) -> list[str]:
         """Runs the function, on copies of the arrays among its arguments."""
-        leaves, outline = trees.flatten((args, kwargs), _is_data)
+        leaves, structure = trees.flatten((args, kwargs), _is_data)
         copies = (x.clone() if arrays.is_tensor(x) else x.copy("K") for x in leaves)
         run, lines = self._new_run(is_survey=True), []
         run.pending.breaks = Counter()
         if leaves and all(math.prod(x.shape) < LARGE for x in leaves):
             run.pending.large = 0
             lines.append("NumPy may do all the work on arrays as small as these. On large ones:")
-        self._run(run, *trees.unflatten(outline, copies))
+        self._run(run, *trees.unflatten(structure, copies))
         for (cause, place), count in run.pending.breaks.items():
             lines.append(f"break: {cause}{f' ({count} times)' * (count > 1)}{place}")
         if run.pending.large and run.pending.batches and run.cost > run.pending.gain:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from foldry import trees
-from foldry.errors import package_of, unsupported
+from foldry.core import trees
+from foldry.core.errors import package_of, unsupported
 from foldry.frontend.numpy_ops.stand_ins import has_traced_form
 from foldry.frontend.tracing.lazy import Lazy
 from foldry.frontend.tracing.routing import Thunk, name_of, unbound
@@ -99,5 +99,5 @@ def _as_tensor(x: Any) -> Any:
 
 
 def _rebuilt(x: Any, change: Callable[[Any], Any]) -> Any:
-    children, outline = trees.flatten(x, lambda item: item is not x)
-    return trees.unflatten(outline, map(change, children))
+    children, structure = trees.flatten(x, lambda item: item is not x)
+    return trees.unflatten(structure, map(change, children))

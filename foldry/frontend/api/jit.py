@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, overload
 
-from foldry import trees
-from foldry.errors import UnsupportedError, at_home, raise_if_signalled
+from foldry.core import trees
+from foldry.core.errors import UnsupportedError, at_home, raise_if_signalled
+from foldry.core.trees import Structure
 from foldry.frontend.api.habits import Habit, outward_kind
 from foldry.frontend.api.trace import trace_call
 from foldry.frontend.tracing.fusing import Fused, Traced, kept
@@ -18,10 +19,9 @@ from foldry.frontend.tracing.proving import not_closed, prove
 from foldry.frontend.tracing.recording import is_tracing
 from foldry.frontend.tracing.routing import Inlined, Tracing
 from foldry.runtime import arrays
-from foldry.runtime.cpu import Host
+from foldry.runtime.cpu.device import Host
 from foldry.runtime.dispatch import MOST_SIGNATURES, Dispatcher, Memo
 from foldry.targets.names import resolve
-from foldry.trees import Outline
 
 MOST_NUMBERS, MOST_ITEMS = 512, 8192  # among the arguments of a call that is replayed
 MOST_PROOFS = 16  # for the same arrays. A function whose surroundings keep changing is run instead.
@@ -59,8 +59,8 @@ class Jit(Fused, Inlined):
         """
         with at_home(self._fn):
             try:
-                leaves, outline = self._flattened(args, kwargs)
-                return self._explain(outline, leaves)
+                leaves, structure = self._flattened(args, kwargs)
+                return self._explain(structure, leaves)
             except Exception as error:
                 cause = _cause(error)
             lines = [f"{getattr(self, '__name__', 'it')} is run on every call, because of {cause}"]
@@ -79,14 +79,14 @@ class Jit(Fused, Inlined):
             return habit(args, kwargs)
         try:
             with at_home(self._fn):
-                leaves, outline = self._flattened(args, kwargs)
+                leaves, structure = self._flattened(args, kwargs)
                 if not any(map(arrays.is_lazy, leaves)):
-                    return self._launch(args, kwargs, leaves, outline)
+                    return self._launch(args, kwargs, leaves, structure)
                 from foldry.frontend import dask  # here, since Dask is optional
 
                 if not self._strict:
                     inputs = list(map(dask.adopted, leaves))
-                    prove(self._fn, trees.strengthened(outline), inputs, strict=True)
+                    prove(self._fn, trees.strengthened(structure), inputs, strict=True)
         except Exception as error:  # nothing has had an effect yet, so Python has the last word
             _cause(error)
         else:
@@ -108,7 +108,7 @@ class Jit(Fused, Inlined):
         adopted = list(map(arrays.adopt, leaves))
         return self._bound(traced, leaves, adopted, {}).call(*adopted)
 
-    def _flattened(self, args: Any, kwargs: Any) -> tuple[list[Any], Outline]:
+    def _flattened(self, args: Any, kwargs: Any) -> tuple[list[Any], Structure]:
         """Raises unless a call with such arguments could be replayed."""
         if not self._strict and raises_on_errors() and not _has(arrays.is_on_gpu, args, kwargs):
             raise not_closed("numpy.errstate, to catch errors", "")
@@ -121,10 +121,10 @@ class Jit(Fused, Inlined):
                 raise not_closed(f"a {type(x).__name__} as an argument", "")
             return arrays.is_leaf(x)
 
-        leaves, outline = trees.flatten((args, kwargs), is_leaf)
+        leaves, structure = trees.flatten((args, kwargs), is_leaf)
         if sum(map(arrays.is_number, leaves)) > MOST_NUMBERS:
             raise not_closed("so many numbers among the arguments", "")
-        return leaves, trees.weakened(outline, self._forget_objects)
+        return leaves, trees.weakened(structure, self._forget_objects)
 
     def _forget_objects(self, _: Any) -> None:
         """An object that was an argument is gone, and another may get its address."""
@@ -132,17 +132,17 @@ class Jit(Fused, Inlined):
         self._proofs[None] += 1
         self._forget()
 
-    def _capture(self, outline: Outline, kinds: list[Any], *, hides_sizes: bool) -> Traced:
-        key = outline, *(type(x) if arrays.is_number(x) else x for x in kinds)
+    def _capture(self, structure: Structure, kinds: list[Any], *, hides_sizes: bool) -> Traced:
+        key = structure, *(type(x) if arrays.is_number(x) else x for x in kinds)
         if not self._strict and max(self._proofs[key], self._proofs[None]) >= MOST_PROOFS:
             raise not_closed("values that keep changing", "")
-        outline, mode = trees.strengthened(outline), {"is_exact": True, "strict": self._strict}
-        captured, guards = prove(self._fn, outline, kinds, hides_sizes=hides_sizes, **mode)
+        structure, mode = trees.strengthened(structure), {"is_exact": True, "strict": self._strict}
+        captured, guards = prove(self._fn, structure, kinds, hides_sizes=hides_sizes, **mode)
         if len(self._proofs) >= MOST_SIGNATURES:
             self._proofs.clear()
         self._proofs[key] += 1
         holds, fetched = guards.compiled(captured.graph.captured)
-        return kept(captured, outline, kinds)._replace(holds=holds, captured=fetched)
+        return kept(captured, structure, kinds)._replace(holds=holds, captured=fetched)
 
 
 @overload

@@ -8,11 +8,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from foldry import dtypes, trees
-from foldry.compiler import graph, ir, reference
-from foldry.compiler.reducers import Recorded
-from foldry.dtypes import FLOAT64, INT64, DType
-from foldry.errors import unsupported
+from foldry.compiler import ir
+from foldry.compiler.ir import graph, reference
+from foldry.compiler.ir.reducers import Recorded
+from foldry.core import dtypes, trees
+from foldry.core.dtypes import FLOAT64, INT64, DType
+from foldry.core.errors import unsupported
 from foldry.frontend.api.jit import jit
 from foldry.frontend.api.trace import trace
 from foldry.frontend.numpy_ops.folding import Fold, ask_numpy
@@ -98,8 +99,10 @@ class Reducer(ABC):
         form = _StateForm(self, lifted, common_type(*arrays))
         state = form.unpack(fold.states(form.recorded, form.pack(lifted)))
         count = promote(Tracer(INT64, (fold.count(),)), form.count_type)
-        results, outline = trees.flatten(self.finish(state, count), _is_not_container)
-        return trees.unflatten(outline, (fold.result(y.dtype, y.parts) for y in map(lift, results)))
+        results, structure = trees.flatten(self.finish(state, count), _is_not_container)
+        return trees.unflatten(
+            structure, (fold.result(y.dtype, y.parts) for y in map(lift, results))
+        )
 
 
 def _is_not_container(x: Any) -> bool:

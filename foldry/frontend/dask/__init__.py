@@ -6,9 +6,9 @@ from typing import Any
 
 import dask.array as da
 
-from foldry import trees
-from foldry.compiler import graph, ir
-from foldry.compiler.ir import Node
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, graph
+from foldry.core import trees
 from foldry.frontend.api.trace import trace
 from foldry.frontend.dask.planning import Planner
 from foldry.frontend.dask.unknown import Unsized
@@ -20,11 +20,11 @@ def lazy_call(
     fn: Callable[..., Any], target: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """What `fn` returns, with a Dask array for each array. Computes nothing."""
-    leaves, outline = trees.flatten((args, kwargs), arrays.is_leaf)
+    leaves, structure = trees.flatten((args, kwargs), arrays.is_leaf)
     leaves = list(map(adopted, leaves))
-    args, kwargs = trees.unflatten(outline, iter(leaves))
+    args, kwargs = trees.unflatten(structure, iter(leaves))
     traced = trace(fn, *args, **kwargs)
-    fixed = fixed_leaves(traced.interface.arguments, outline, leaves) or ()
+    fixed = fixed_leaves(traced.interface.arguments, structure, leaves) or ()
     inputs = [x for number, x in enumerate(leaves) if number not in fixed]
     inputs += map(adopted, traced.captured)
 

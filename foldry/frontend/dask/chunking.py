@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from foldry.compiler.graph import Source
 from foldry.compiler.ir import Node
-from foldry.errors import UnsupportedError, unsupported
-from foldry.sizes import Shape
+from foldry.compiler.ir.graph import Source
+from foldry.core.errors import UnsupportedError, unsupported
+from foldry.core.sizes import Shape
 
 # For each axis, the indices at which a chunk other than the first begins. Where those are not
 # known, the numbers of all the chunks stand in for them.

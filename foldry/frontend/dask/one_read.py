@@ -5,13 +5,13 @@ A variance or a logsumexp then reads its chunks once, where its two stages would
 
 from collections.abc import Sequence
 
-from foldry.compiler import graph, ir
-from foldry.compiler.ir import Node
-from foldry.compiler.kernel import Place
-from foldry.compiler.streaming import stream
+from foldry.abi.program import Role
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir.kernel import Place
+from foldry.compiler.passes.one_pass import merge_stages
+from foldry.core.sizes import Shape
 from foldry.frontend.dask import chunking
-from foldry.runtime.program import Role
-from foldry.sizes import Shape
 
 Frame = tuple[Shape, tuple[int, ...]]  # the shape that a reduction runs over, and its axes
 
@@ -27,7 +27,7 @@ def in_one_read(roots: Sequence[Node], frame: Frame) -> tuple[Node, ...]:
     def rule(node: Node) -> Node:
         if node.op != "part" or frame_of(node.args[0]) != frame:
             return node
-        (streamed,) = stream([row.element(node)])
+        (streamed,) = merge_stages([row.element(node)])
         return graph.broadcast_to(row.array(streamed), node.shape)
 
     return ir.rewrite(roots, rule)

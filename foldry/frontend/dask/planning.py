@@ -15,17 +15,18 @@ import dask.config
 import dask.utils
 import numpy as np
 
-from foldry.compiler import fallbacks, graph, ir
-from foldry.compiler.graph import Output, Source
-from foldry.compiler.ir import Node
-from foldry.errors import unsupported
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir.graph import Output, Source
+from foldry.compiler.passes import fallbacks
+from foldry.core.errors import unsupported
+from foldry.core.sizes import Shape
+from foldry.core.spec import Spec
 from foldry.frontend.dask import chunking, tasks
 from foldry.frontend.dask.chunking import Cuts
 from foldry.frontend.dask.one_read import Frame, frame_of, in_one_read
 from foldry.frontend.dask.sweep import Sweep, field
 from foldry.frontend.dask.unknown import UnknownAxes, Unsized, with_late_checks
-from foldry.sizes import Shape
-from foldry.spec import Spec
 
 
 class Planner:

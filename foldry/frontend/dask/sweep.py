@@ -9,16 +9,16 @@ from typing import Any, TypeAlias
 import dask.array as da
 import numpy as np
 
-from foldry import sizes
-from foldry.compiler import graph, ir
-from foldry.compiler.graph import Output, Source
-from foldry.compiler.ir import Node
-from foldry.dtypes import INT64, DType
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir.graph import Output, Source
+from foldry.core import sizes
+from foldry.core.dtypes import INT64, DType
+from foldry.core.sizes import Shape, Size
+from foldry.core.spec import Spec
 from foldry.frontend.dask import chunking, tasks
 from foldry.frontend.dask.chunking import Cuts
 from foldry.frontend.dask.unknown import UnknownAxes
-from foldry.sizes import Shape, Size
-from foldry.spec import Spec
 
 # For each axis of a node, the axis of the sweep whose chunks it follows; None if it stays whole.
 _Along: TypeAlias = tuple[int | None, ...]

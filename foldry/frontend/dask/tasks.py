@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from foldry import pipeline, trees
-from foldry.compiler import graph, ir
-from foldry.compiler.accumulation import total_types
-from foldry.compiler.graph import Graph, Output
-from foldry.compiler.ir import Node
-from foldry.compiler.reducers import pairwise
-from foldry.dtypes import DType
+from foldry import pipeline
+from foldry.abi.program import Input, Interface
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir.graph import Graph, Output
+from foldry.compiler.ir.reducers import pairwise
+from foldry.compiler.passes.accumulation import total_types
+from foldry.core import trees
+from foldry.core.dtypes import DType
+from foldry.core.spec import Spec
 from foldry.frontend.dask.one_read import elementwise_over
 from foldry.runtime.module import Module
-from foldry.runtime.program import Input, Interface
-from foldry.spec import Spec
 from foldry.targets.names import resolve
 
 

@@ -13,14 +13,14 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from foldry import sizes
-from foldry.compiler import graph, ir
-from foldry.compiler.ir import Node
-from foldry.dtypes import INT64
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, graph
+from foldry.core import sizes
+from foldry.core.dtypes import INT64
+from foldry.core.sizes import Shape, Size
+from foldry.core.spec import Spec
 from foldry.frontend.dask import chunking, tasks
 from foldry.frontend.dask.chunking import Cuts
-from foldry.sizes import Shape, Size
-from foldry.spec import Spec
 
 
 class Unsized(Spec):

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from foldry import dtypes
 from foldry.compiler import ir
 from foldry.compiler.ir import Node, apply, equal, select
-from foldry.dtypes import BOOL, UINT8
+from foldry.core import dtypes
+from foldry.core.dtypes import BOOL, UINT8
 from foldry.frontend.tracing.operands import truth
 
 T = TypeVar("T")

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from foldry import dtypes, sizes
-from foldry.compiler import graph, ir
-from foldry.dtypes import BOOL, FLOAT64, INT64, DType
-from foldry.errors import unsupported
+from foldry.abi.program import Failure
+from foldry.compiler import ir
+from foldry.compiler.ir import graph
+from foldry.core import dtypes, sizes
+from foldry.core.dtypes import BOOL, FLOAT64, INT64, DType
+from foldry.core.errors import unsupported
 from foldry.frontend.numpy_ops import indexing
 from foldry.frontend.numpy_ops.indexing import clamp, counter, getitem, positions
 from foldry.frontend.numpy_ops.selection import Selection, is_mask, leading_mask, spread
@@ -25,7 +27,6 @@ from foldry.frontend.tracing.operands import (
     rounded,
 )
 from foldry.frontend.tracing.tracer import Tracer, implements
-from foldry.runtime.program import Failure
 
 _NAN = Failure("ValueError", "cannot convert float NaN to integer")
 

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from foldry.dtypes import FLOAT64
-from foldry.errors import unsupported
+from foldry.abi.program import Failure
+from foldry.core.dtypes import FLOAT64
+from foldry.core.errors import unsupported
 from foldry.frontend.numpy_ops.conveniences import where
 from foldry.frontend.numpy_ops.indexing import along, positions, size_tracer
 from foldry.frontend.numpy_ops.views import at_least, expand_dims, required, squeeze
 from foldry.frontend.tracing.operands import as_inexact, common_type, lift, promote, supported
 from foldry.frontend.tracing.tracer import Tracer, implements
-from foldry.runtime.program import Failure
 
 _TOO_SHORT = Failure("ValueError", "a numerical gradient needs at least 2 elements along its axis")
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from foldry.compiler import ir
 from foldry.compiler.ir import Node, apply, equal, select
-from foldry.compiler.scaled import multiply
+from foldry.compiler.ir.scaled import multiply
 from foldry.frontend.numpy_ops.arithmetic import isfinite, isinf, isnan, repeated_product
 from foldry.frontend.tracing.tracer import Parts
 

@@ -7,10 +7,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from foldry import dtypes
-from foldry.compiler import graph, ir
-from foldry.dtypes import BOOL, DType
-from foldry.errors import unsupported
+from foldry.abi.program import Failure
+from foldry.compiler import ir
+from foldry.compiler.ir import graph
+from foldry.core import dtypes
+from foldry.core.dtypes import BOOL, DType
+from foldry.core.errors import unsupported
 from foldry.frontend.numpy_ops.ufuncs import elementwise
 from foldry.frontend.numpy_ops.views import broadcast_to, required
 from foldry.frontend.tracing.aliasing import alias, as_array, assign, deliver
@@ -33,7 +35,6 @@ from foldry.frontend.tracing.operands import (
 )
 from foldry.frontend.tracing.scalars import as_shape
 from foldry.frontend.tracing.tracer import Tracer, implements
-from foldry.runtime.program import Failure
 
 NEGATIVE_SIZE = Failure("ValueError", "negative dimensions are not allowed")
 

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from foldry import sizes
-from foldry.compiler import graph
-from foldry.compiler.graph import Source
-from foldry.errors import unsupported
+from foldry.compiler.ir import graph
+from foldry.compiler.ir.graph import Source
+from foldry.core import sizes
+from foldry.core.errors import unsupported
+from foldry.core.sizes import Shape
 from foldry.frontend.numpy_ops.conveniences import where
 from foldry.frontend.numpy_ops.indexing import positions
 from foldry.frontend.numpy_ops.rearranging import pad
@@ -17,7 +18,6 @@ from foldry.frontend.numpy_ops.views import broadcast_to, read_only, rearranged
 from foldry.frontend.tracing.aliasing import assign, deliver, writable
 from foldry.frontend.tracing.operands import as_element_of, cast, lift
 from foldry.frontend.tracing.tracer import Tracer, implements
-from foldry.sizes import Shape
 
 
 def height_above_diagonal(shape: Shape) -> Tracer:

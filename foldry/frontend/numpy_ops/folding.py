@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from foldry import dtypes, sizes
-from foldry.compiler import graph, ir
-from foldry.compiler.ir import Node
-from foldry.compiler.reducers import SUM, Reducer
-from foldry.dtypes import BFLOAT16, FLOAT16, INT64, DType
+from foldry.abi.program import Failure
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir.reducers import SUM, Reducer
+from foldry.core import dtypes, sizes
+from foldry.core.dtypes import BFLOAT16, FLOAT16, INT64, DType
 from foldry.frontend.numpy_ops.arithmetic import isnan
 from foldry.frontend.numpy_ops.views import with_axes
 from foldry.frontend.tracing import recording
 from foldry.frontend.tracing.aliasing import deliver
 from foldry.frontend.tracing.operands import UNSET, cast, is_inexact, mask_of, promote, supported
 from foldry.frontend.tracing.tracer import Parts, Tracer
-from foldry.runtime.program import Failure
 
 
 def ask_numpy(function: Callable[..., Any], x: Tracer, **options: Any) -> DType:

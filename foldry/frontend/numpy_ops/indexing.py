@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from foldry import sizes
-from foldry.compiler import graph, ir
-from foldry.compiler.graph import Source
-from foldry.compiler.ir import Node
-from foldry.dtypes import BOOL, INT64
-from foldry.errors import unsupported
+from foldry.abi.program import Failure
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir.graph import Source
+from foldry.core import sizes
+from foldry.core.dtypes import BOOL, INT64
+from foldry.core.errors import unsupported
+from foldry.core.sizes import Shape, Size
 from foldry.frontend.numpy_ops.selection import Selection, is_mask, leading_mask
 from foldry.frontend.numpy_ops.ufuncs import elementwise, fail_if_any
 from foldry.frontend.numpy_ops.views import ravel, read_only, rearranged, required, with_axes
@@ -21,8 +23,6 @@ from foldry.frontend.tracing.aliasing import alias, deliver
 from foldry.frontend.tracing.operands import cast, lift, ragged
 from foldry.frontend.tracing.scalars import Number, as_shape, as_size, depends_on_data
 from foldry.frontend.tracing.tracer import Origin, Tracer, implements
-from foldry.runtime.program import Failure
-from foldry.sizes import Shape, Size
 
 # A kernel gathers one element at a time, so NumPy's copies are faster past this many.
 MOST_GATHERED = 2**14

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from foldry import sizes
-from foldry.compiler import graph, ir
-from foldry.compiler.ir import Node
-from foldry.compiler.reducers import pairwise
-from foldry.dtypes import BOOL, INT64
+from foldry.abi.program import Failure
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir.reducers import pairwise
+from foldry.core import sizes
+from foldry.core.dtypes import BOOL, INT64
+from foldry.core.sizes import Size
 from foldry.frontend.numpy_ops.folding import cast_first
 from foldry.frontend.numpy_ops.indexing import MOST_GATHERED, along, clamp, counter
 from foldry.frontend.numpy_ops.ufuncs import elementwise
@@ -26,8 +28,6 @@ from foldry.frontend.numpy_ops.views import (
 from foldry.frontend.tracing.aliasing import deliver
 from foldry.frontend.tracing.operands import UNSET, check_casting, common_type, lift, supported
 from foldry.frontend.tracing.tracer import Parts, Tracer, implements
-from foldry.runtime.program import Failure
-from foldry.sizes import Size
 
 _EMPTY_PIECE = Failure("ValueError", "an array of a named size must not be empty to be joined")
 

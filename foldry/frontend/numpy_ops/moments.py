@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from foldry import dtypes
+from foldry.abi.program import Failure
 from foldry.compiler import ir
 from foldry.compiler.elementary.floats import binade, format_of
 from foldry.compiler.ir import Node
-from foldry.compiler.reducers import SUM, CarefulExtreme, Reducer
-from foldry.compiler.scaled import ScaledMoments, ScaledSquares
-from foldry.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
-from foldry.errors import unsupported
+from foldry.compiler.ir.reducers import SUM, CarefulExtreme, Reducer
+from foldry.compiler.ir.scaled import ScaledMoments, ScaledSquares
+from foldry.core import dtypes
+from foldry.core.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
+from foldry.core.errors import unsupported
 from foldry.frontend.numpy_ops import reductions, times
 from foldry.frontend.numpy_ops.folding import Fold, ask_numpy, cast_first
 from foldry.frontend.numpy_ops.ufuncs import fail_if_any
@@ -33,7 +34,6 @@ from foldry.frontend.tracing.operands import (
     working,
 )
 from foldry.frontend.tracing.tracer import Parts, Tracer, implements
-from foldry.runtime.program import Failure
 
 _NEARLY_EQUAL = 2.0**-12  # rounding takes no mean of equal values further than this from them
 # A mean's rounding, typically an ulp, adds its square to the variance. That shows in the variance's

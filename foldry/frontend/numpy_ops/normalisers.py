@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from foldry import dtypes
+from foldry.core import dtypes
 from foldry.frontend.numpy_ops import moments, reductions
 from foldry.frontend.numpy_ops.conveniences import where
 from foldry.frontend.numpy_ops.folding import Fold, ask_numpy

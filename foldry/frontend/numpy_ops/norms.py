@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from foldry import dtypes
-from foldry.compiler import graph, ir
-from foldry.compiler.ir import Node
-from foldry.compiler.reducers import MAX, MIN, SUM
-from foldry.dtypes import FLOAT16, FLOAT64
-from foldry.errors import unsupported
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir.reducers import MAX, MIN, SUM
+from foldry.core import dtypes
+from foldry.core.dtypes import FLOAT16, FLOAT64
+from foldry.core.errors import unsupported
 from foldry.frontend.numpy_ops import reductions
 from foldry.frontend.numpy_ops.arithmetic import constant_power
 from foldry.frontend.numpy_ops.folding import Fold, ask_numpy, cast_first

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from foldry.dtypes import FLOAT32, FLOAT64, HALVES
-from foldry.errors import unsupported
+from foldry.core.dtypes import FLOAT32, FLOAT64, HALVES
+from foldry.core.errors import unsupported
 from foldry.frontend.numpy_ops.reductions import in_pairs
 from foldry.frontend.tracing.operands import UNSET
 

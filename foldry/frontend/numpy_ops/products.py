@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from foldry import sizes
-from foldry.errors import unsupported
+from foldry.core import sizes
+from foldry.core.errors import unsupported
+from foldry.core.sizes import Size
 from foldry.frontend.numpy_ops import reductions
 from foldry.frontend.numpy_ops.folding import cast_first
 from foldry.frontend.numpy_ops.ufuncs import GENERALIZED, loop_types
@@ -16,7 +17,6 @@ from foldry.frontend.numpy_ops.views import expand_dims, permuted, ravel
 from foldry.frontend.tracing.aliasing import alias, deliver
 from foldry.frontend.tracing.operands import UNSET, common_type, lift
 from foldry.frontend.tracing.tracer import Tracer, implements
-from foldry.sizes import Size
 
 Labels = Sequence[Hashable]
 

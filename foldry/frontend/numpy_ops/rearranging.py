@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from foldry import sizes
-from foldry.compiler import graph, ir
-from foldry.dtypes import BOOL, INT64
-from foldry.errors import unsupported
+from foldry.abi.program import Failure
+from foldry.compiler import ir
+from foldry.compiler.ir import graph
+from foldry.core import sizes
+from foldry.core.dtypes import BOOL, INT64
+from foldry.core.errors import unsupported
+from foldry.core.sizes import Size
 from foldry.frontend.numpy_ops.conveniences import NEGATIVE_SIZE, where
 from foldry.frontend.numpy_ops.indexing import (
     along,
@@ -37,8 +40,6 @@ from foldry.frontend.tracing.operands import cast, common_type, holds_tracer, li
 from foldry.frontend.tracing.recording import is_natural
 from foldry.frontend.tracing.scalars import as_shape, shown
 from foldry.frontend.tracing.tracer import Tracer, implements
-from foldry.runtime.program import Failure
-from foldry.sizes import Size
 
 _UNEVEN = Failure("ValueError", "array split does not result in an equal division")
 _LONG_WINDOW = Failure("ValueError", "window shape cannot be larger than input array shape")

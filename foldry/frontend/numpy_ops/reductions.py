@@ -5,10 +5,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from foldry.abi.program import Failure
 from foldry.compiler import ir
 from foldry.compiler.elementary.floats import format_of
 from foldry.compiler.ir import Node
-from foldry.compiler.reducers import (
+from foldry.compiler.ir.reducers import (
     AND,
     ARGMAX,
     ARGMIN,
@@ -23,9 +24,9 @@ from foldry.compiler.reducers import (
     LogSumExpRest,
     Plain,
 )
-from foldry.compiler.scaled import FlushedProduct, ScaledProduct, multiply
-from foldry.dtypes import BOOL, INT64, UINT8
-from foldry.errors import unsupported
+from foldry.compiler.ir.scaled import FlushedProduct, ScaledProduct, multiply
+from foldry.core.dtypes import BOOL, INT64, UINT8
+from foldry.core.errors import unsupported
 from foldry.frontend.numpy_ops import times
 from foldry.frontend.numpy_ops.arithmetic import isfinite
 from foldry.frontend.numpy_ops.folding import Fold, ask_numpy, cast_first
@@ -44,7 +45,6 @@ from foldry.frontend.tracing.operands import (
     truth,
 )
 from foldry.frontend.tracing.tracer import Parts, Tracer, implements
-from foldry.runtime.program import Failure
 
 _Folder: TypeAlias = Callable[[Fold, Parts], Parts]
 

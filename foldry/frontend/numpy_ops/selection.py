@@ -8,14 +8,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from foldry import dtypes
-from foldry.dtypes import BOOL, DType
+from foldry.abi.program import Failure
+from foldry.core import dtypes
+from foldry.core.dtypes import BOOL, DType
 from foldry.frontend.numpy_ops.ufuncs import fail_if_any
 from foldry.frontend.numpy_ops.views import expand_dims
 from foldry.frontend.tracing.operands import lift, ragged, working
 from foldry.frontend.tracing.scalars import Number
 from foldry.frontend.tracing.tracer import Ragged, Tracer
-from foldry.runtime.program import Failure
 
 _ELEMENTWISE = (np.where, np.clip, np.round, np.astype, np.copy)
 _EXTREMES: dict[Any, int] = {np.max: 0, np.amax: 0, np.min: 1, np.amin: 1}  # the bound to start at

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from foldry import dtypes, sizes
-from foldry.dtypes import BOOL, FLOAT64, INT64, UINT64
-from foldry.errors import package_of
+from foldry.abi.program import Failure
+from foldry.core import dtypes, sizes
+from foldry.core.dtypes import BOOL, FLOAT64, INT64, UINT64
+from foldry.core.errors import package_of
 from foldry.frontend.numpy_ops import converting, normalisers
 from foldry.frontend.numpy_ops.conveniences import full, where
 from foldry.frontend.numpy_ops.diagonals import height_above_diagonal
@@ -37,7 +38,6 @@ from foldry.frontend.tracing.operands import (
 )
 from foldry.frontend.tracing.scalars import Number, depends_on_data
 from foldry.frontend.tracing.tracer import BRANCH, IMPLEMENTATIONS, TO_NUMBER, Tracer, implements
-from foldry.runtime.program import Failure
 
 _NOT_AN_INTEGER = Failure("ValueError", "cannot make an int of NaN, infinity or 2**63 and more")
 _NO_ROWS = Failure("ValueError", "Python's sum of an empty selection is an int: use its sum method")

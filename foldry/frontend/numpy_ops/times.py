@@ -13,14 +13,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from foldry.abi.program import Failure
 from foldry.compiler import ir
 from foldry.compiler.ir import Node
-from foldry.dtypes import FLOAT64, INT64, DType
+from foldry.core.dtypes import FLOAT64, INT64, DType
 from foldry.frontend.numpy_ops.folding import Fold
 from foldry.frontend.numpy_ops.ufuncs import fail_if_any
 from foldry.frontend.tracing.operands import UNSET, Times, lift, time_refusal
 from foldry.frontend.tracing.tracer import Tracer
-from foldry.runtime.program import Failure
 
 Reduce: TypeAlias = Callable[..., Tracer]  # `reductions.reduce`, whose module imports this one
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from foldry.compiler import graph, ir
-from foldry.compiler.ir import Node
-from foldry.compiler.reducers import OR
-from foldry.dtypes import BOOL, HALVES, DType
-from foldry.errors import unsupported
+from foldry.abi.program import Failure
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir.reducers import OR
+from foldry.core.dtypes import BOOL, HALVES, DType
+from foldry.core.errors import unsupported
 from foldry.frontend.numpy_ops import arithmetic, complex_arithmetic, special
 from foldry.frontend.tracing import recording
 from foldry.frontend.tracing.aliasing import assign, writable
@@ -30,7 +31,6 @@ from foldry.frontend.tracing.operands import (
     type_of,
 )
 from foldry.frontend.tracing.tracer import Parts, Tracer, implements
-from foldry.runtime.program import Failure
 
 _COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
 # These jump, so the rounding of a 16-bit operand can change the whole result.

@@ -8,18 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from foldry import sizes
-from foldry.compiler import graph
-from foldry.compiler.graph import Source
-from foldry.compiler.ir import Node
-from foldry.errors import unsupported
+from foldry.abi.program import Failure
+from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir.graph import Source
+from foldry.core import sizes
+from foldry.core.errors import unsupported
+from foldry.core.sizes import Shape, Size
 from foldry.frontend.tracing.aliasing import alias
 from foldry.frontend.tracing.layouts import memory_order
 from foldry.frontend.tracing.operands import check_broadcasts, lift
 from foldry.frontend.tracing.scalars import as_shape, shown
 from foldry.frontend.tracing.tracer import Origin, Tracer, implements
-from foldry.runtime.program import Failure
-from foldry.sizes import Shape, Size
 
 
 def rearranged(x: Tracer, rearrange: Callable[[Node], Node]) -> Tracer:

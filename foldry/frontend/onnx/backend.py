@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from onnx.backend import base
 
 from foldry import pipeline
-from foldry.errors import UnsupportedError, unsupported
+from foldry.core.errors import UnsupportedError, unsupported
 from foldry.frontend.onnx.importer import Dims, Model
 from foldry.runtime import arrays
 from foldry.runtime.module import Module

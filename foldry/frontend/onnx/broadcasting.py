@@ -4,12 +4,13 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
-from foldry import sizes
-from foldry.compiler import graph, ir
+from foldry.abi.program import Failure
+from foldry.compiler import ir
+from foldry.compiler.ir import graph
+from foldry.core import sizes
+from foldry.core.sizes import Shape, Size
 from foldry.frontend.numpy_ops.views import rearranged, required
 from foldry.frontend.tracing.tracer import Tracer
-from foldry.runtime.program import Failure
-from foldry.sizes import Shape, Size
 
 _LONG = 1 << 40  # longer than any dimension
 

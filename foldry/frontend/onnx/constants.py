@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from foldry import sizes
-from foldry.compiler import reference
-from foldry.dtypes import BOOL, INT32, INT64
-from foldry.errors import unsupported
+from foldry.compiler.ir import reference
+from foldry.core import sizes
+from foldry.core.dtypes import BOOL, INT32, INT64
+from foldry.core.errors import unsupported
+from foldry.core.sizes import Size
 from foldry.frontend.api.trace import trace
 from foldry.frontend.onnx.values import Formulas, Known, Value, from_sizes, items_of, traced
 from foldry.frontend.tracing.recording import is_natural
-from foldry.sizes import Size
 
 LARGEST = 1 << 24  # elements of one tensor on the way to a shape or to axes
 _BRIEF = 32

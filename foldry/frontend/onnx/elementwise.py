@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from foldry.compiler import ir
-from foldry.dtypes import FLOAT64, DType
-from foldry.errors import unsupported
+from foldry.core.dtypes import FLOAT64, DType
+from foldry.core.errors import unsupported
 from foldry.frontend.dialects import truncated_quotient
 from foldry.frontend.numpy_ops.conveniences import where
 from foldry.frontend.numpy_ops.folding import cast_first

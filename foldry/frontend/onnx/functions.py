@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import onnx
 
-from foldry.errors import unsupported
+from foldry.core.errors import unsupported
 from foldry.frontend.onnx.nodes import OLDEST_OPSET, STANDARD_DOMAINS
 
 # A few small functions that each call the next twice would otherwise expand without end.

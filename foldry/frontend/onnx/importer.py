@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import onnx
 
-from foldry.compiler.graph import Graph
-from foldry.dtypes import DType
-from foldry.errors import unsupported
+from foldry.compiler.ir.graph import Graph
+from foldry.core.dtypes import DType
+from foldry.core.errors import unsupported
+from foldry.core.spec import Spec
 from foldry.frontend.api.trace import trace
 from foldry.frontend.onnx import constants, functions, idioms
 from foldry.frontend.onnx.nodes import Node
 from foldry.frontend.onnx.values import Value, array_from, element_type, traced
 from foldry.frontend.tracing.tracer import Tracer
-from foldry.spec import Spec
 
 Dims: TypeAlias = Sequence[int | str]
 

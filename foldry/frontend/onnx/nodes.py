@@ -6,8 +6,8 @@ from typing import Any
 
 import onnx
 
-from foldry.dtypes import FLOAT32, HALVES, DType
-from foldry.errors import UnsupportedError, unsupported
+from foldry.core.dtypes import FLOAT32, HALVES, DType
+from foldry.core.errors import UnsupportedError, unsupported
 from foldry.frontend.onnx import elementwise, losses, reductions, shapes  # noqa: F401
 from foldry.frontend.onnx.operators import OPERATORS
 from foldry.frontend.onnx.values import Value, array_from, element_type, items_of, traced

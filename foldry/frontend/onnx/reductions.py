@@ -8,7 +8,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from foldry.compiler import ir
-from foldry.errors import unsupported
+from foldry.core.errors import unsupported
+from foldry.core.sizes import Size
 from foldry.frontend import dialects
 from foldry.frontend.dialects import ONNX
 from foldry.frontend.numpy_ops import conveniences, moments, normalisers, norms
@@ -20,7 +21,6 @@ from foldry.frontend.onnx.operators import define, defines
 from foldry.frontend.onnx.values import element_type, whole_numbers
 from foldry.frontend.tracing.operands import as_inexact, promote
 from foldry.frontend.tracing.tracer import Tracer
-from foldry.sizes import Size
 
 _Axes: TypeAlias = tuple[int, ...]
 _Reduction: TypeAlias = Callable[[Tracer, _Axes, bool], Tracer]

@@ -9,9 +9,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import NDArray
 
-from foldry import sizes
-from foldry.compiler import graph
-from foldry.dtypes import FLOAT32, INT64, DType
+from foldry.abi.program import Failure
+from foldry.compiler.ir import graph
+from foldry.core import sizes
+from foldry.core.dtypes import FLOAT32, INT64, DType
+from foldry.core.sizes import Shape, Size
 from foldry.frontend.numpy_ops import views
 from foldry.frontend.numpy_ops.indexing import along, getitem, positions, size_tracer, span
 from foldry.frontend.numpy_ops.rearranging import tiled
@@ -20,8 +22,6 @@ from foldry.frontend.onnx.operators import define, defines
 from foldry.frontend.onnx.values import Known, from_sizes, number_in, whole_numbers
 from foldry.frontend.tracing.operands import is_inexact, lift
 from foldry.frontend.tracing.tracer import Tracer
-from foldry.runtime.program import Failure
-from foldry.sizes import Shape, Size
 
 # No dimension is this long, and formulas that hold it are still far from overflowing.
 _FAR = 2**48

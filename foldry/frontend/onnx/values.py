@@ -8,13 +8,13 @@ import onnx
 from numpy.typing import NDArray
 
 from foldry.compiler import ir
-from foldry.dtypes import INT64, DType
-from foldry.errors import unsupported
+from foldry.core.dtypes import INT64, DType
+from foldry.core.errors import unsupported
+from foldry.core.sizes import Size, Symbolic
 from foldry.frontend.numpy_ops.indexing import size_tracer
 from foldry.frontend.numpy_ops.views import broadcast_to, reshape
 from foldry.frontend.tracing.operands import lift, promote, supported
 from foldry.frontend.tracing.tracer import Tracer
-from foldry.sizes import Size, Symbolic
 
 
 class Formulas(NamedTuple):

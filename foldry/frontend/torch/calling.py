@@ -13,9 +13,11 @@ import torch
 from torch import fx
 
 from foldry.frontend.torch.layouts import Layout
-from foldry.runtime import arrays, native, pool
+from foldry.runtime import arrays
+from foldry.runtime.cpu import pool
 from foldry.runtime.dispatch import Memo
 from foldry.runtime.module import Module
+from foldry.runtime.native import calls
 
 _ops = torch.ops.aten
 # The same operators with the same parameters, through the quicker bindings that eager mode uses.
@@ -44,7 +46,7 @@ def region_function(
     module: Module, numbers: Sequence[type | None], expected: Sequence[Layout]
 ) -> Callable[..., Any]:
     """`numbers` has the type of each input that is no tensor, and `expected` is for the results."""
-    state, parallel = native.pool_state(), _openmp_parallel()
+    state, parallel = calls.pool_state(), _openmp_parallel()
     launches = Memo[Callable[..., Any]]()
     geometries = [functools.lru_cache(layout.geometry) for layout in expected]
 

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from foldry import sizes
+from foldry.abi.program import Program
 from foldry.compiler import ir
-from foldry.compiler.graph import Graph
-from foldry.errors import UnsupportedError
+from foldry.compiler.ir.graph import Graph
+from foldry.core import sizes
+from foldry.core.errors import UnsupportedError
 from foldry.frontend.api.trace import trace
 from foldry.frontend.numpy_ops.views import permuted
 from foldry.frontend.torch import calling, layouts, operators, values
 from foldry.frontend.torch.regions import Region
 from foldry.frontend.tracing.fusing import shared_module
-from foldry.runtime.program import Program
 from foldry.targets.names import resolve
 
 # Fixed costs, as the bytes that could be moved in the same time: about 40,000 a microsecond.

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import fx
 
-from foldry.dtypes import BOOL, FLOAT32, HALVES, DType
+from foldry.core.dtypes import BOOL, FLOAT32, HALVES, DType
+from foldry.core.spec import Spec
 from foldry.frontend import aten, dialects
 from foldry.frontend.numpy_ops import normalisers, norms
 from foldry.frontend.numpy_ops.views import broadcast_to, expand_dims, permuted, squeeze
 from foldry.frontend.torch import values
 from foldry.frontend.tracing.operands import cast, is_inexact, promote, working
 from foldry.frontend.tracing.tracer import Tracer
-from foldry.spec import Spec
 
 _ops = torch.ops.aten
 _Table = dict[Any, Callable[..., Any]]

@@ -8,10 +8,10 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from foldry import dtypes, sizes
-from foldry.dtypes import DType
-from foldry.sizes import Size
-from foldry.spec import Spec
+from foldry.core import dtypes, sizes
+from foldry.core.dtypes import DType
+from foldry.core.sizes import Size
+from foldry.core.spec import Spec
 
 DTYPES: dict[Any, DType] = {
     getattr(torch, dtype.name): dtype for dtype in dtypes.SUPPORTED if dtype.kind != "c"

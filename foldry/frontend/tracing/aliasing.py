@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from foldry.compiler import graph, ir
-from foldry.compiler.ir import Node
-from foldry.errors import unsupported
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, graph
+from foldry.core.errors import unsupported
 from foldry.frontend.tracing import recording
 from foldry.frontend.tracing.operands import cast, check_broadcasts, lift
 from foldry.frontend.tracing.tracer import Memory, Parts, Tracer

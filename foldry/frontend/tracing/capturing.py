@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from foldry import trees
-from foldry.compiler import graph, ir
-from foldry.compiler.graph import Graph, Output
-from foldry.compiler.ir import Node
-from foldry.errors import unsupported
+from foldry.abi.program import Interface
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir.graph import Graph, Output
+from foldry.core import trees
+from foldry.core.errors import unsupported
+from foldry.core.spec import Spec
+from foldry.core.trees import Branch, Fixed, Structure
 from foldry.frontend.numpy_ops import library  # noqa: F401  (it registers what tracers can do)
 from foldry.frontend.tracing.layouts import memory_order
 from foldry.frontend.tracing.operands import from_input, lift, stored
@@ -20,9 +23,6 @@ from foldry.frontend.tracing.recording import MAX_NODES, Recording, Retrace, too
 from foldry.frontend.tracing.scalars import Number, is_by_value
 from foldry.frontend.tracing.tracer import Ragged, Tracer
 from foldry.runtime import arrays
-from foldry.runtime.program import Interface
-from foldry.spec import Spec
-from foldry.trees import Branch, Fixed, Outline
 
 # What a function may return besides arrays: values that cannot hold a tracer, or change.
 _CONSTANTS = (type(None), int, float, complex, str, bytes, np.dtype, type)
@@ -40,17 +40,17 @@ class Captured(NamedTuple):
 def capture(
     fn: Callable[..., Any],
     run: Callable[..., Any],
-    outline: Outline,
+    structure: Structure,
     leaves: list[Any],
     **mode: bool,
 ) -> Captured:
     """The graph of `fn`, which `run` runs. It does so again if it needs the value of a number."""
-    names = list(_leaf_names(fn, outline))
+    names = list(_leaf_names(fn, structure))
     fixed = {number for number, leaf in enumerate(leaves) if not is_by_value(leaf)}
     for attempt in itertools.count(1):
         free = [number for number in range(len(leaves)) if number not in fixed]
         marks = (Fixed(leaf) if number in fixed else None for number, leaf in enumerate(leaves))
-        arguments, recording = trees.with_leaves(outline, marks), Recording(**mode)
+        arguments, recording = trees.with_leaves(structure, marks), Recording(**mode)
         try:
             with recording:
                 tracers = [argument(recording, names[number], leaves[number]) for number in free]
@@ -98,7 +98,7 @@ def conversion(x: Tracer) -> Callable[[Any], Any] | None:
     return None if x.dims or x.is_scalar else np.asarray
 
 
-def _finished(recording: Recording, name: str, arguments: Outline, result: Any) -> Captured:
+def _finished(recording: Recording, name: str, arguments: Structure, result: Any) -> Captured:
     returned, results = trees.flatten(result, _is_result)
     tracers = list(map(lift, returned))
     for x in tracers:
@@ -150,14 +150,14 @@ def _is_result(x: Any) -> bool:
     return False
 
 
-def _leaf_names(fn: Callable[..., Any], arguments: Outline) -> Iterator[str]:
+def _leaf_names(fn: Callable[..., Any], arguments: Structure) -> Iterator[str]:
     """Such as `x` and `layers[0]['bias']`."""
     assert isinstance(arguments, Branch)
     args, kwargs = arguments.children
     assert isinstance(args, Branch) and isinstance(kwargs, Branch)
     positional = zip(_positional_names(fn), args.children, strict=False)
-    for name, outline in (*positional, *zip(kwargs.keys, kwargs.children, strict=True)):
-        yield from _paths(name, outline)
+    for name, structure in (*positional, *zip(kwargs.keys, kwargs.children, strict=True)):
+        yield from _paths(name, structure)
 
 
 def _positional_names(fn: Callable[..., Any]) -> Iterator[str]:
@@ -170,10 +170,10 @@ def _positional_names(fn: Callable[..., Any]) -> Iterator[str]:
     yield from (f"{rest}[{number}]" for number in itertools.count())
 
 
-def _paths(name: str, outline: Outline) -> Iterator[str]:
-    if outline is None:
+def _paths(name: str, structure: Structure) -> Iterator[str]:
+    if structure is None:
         yield name
-    elif isinstance(outline, Branch):
-        keys = outline.keys or range(len(outline.children))
-        for key, child in zip(keys, outline.children, strict=True):
+    elif isinstance(structure, Branch):
+        keys = structure.keys or range(len(structure.children))
+        for key, child in zip(keys, structure.children, strict=True):
             yield from _paths(f"{name}[{key!r}]", child)

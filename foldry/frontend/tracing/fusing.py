@@ -5,20 +5,21 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from foldry import pipeline, sizes, trees
-from foldry.compiler.graph import Graph
-from foldry.errors import raise_if_signalled, unsupported
+from foldry import pipeline
+from foldry.abi.geometry import SHORT
+from foldry.compiler.ir.graph import Graph
+from foldry.core import sizes, trees
+from foldry.core.errors import raise_if_signalled, unsupported
+from foldry.core.trees import Branch, Structure
 from foldry.frontend.tracing.capturing import Captured, capture
 from foldry.frontend.tracing.layouts import Kind, order_of
 from foldry.frontend.tracing.recording import ACTIVE, Handover, is_tracing
 from foldry.runtime import arrays
-from foldry.runtime.cpu import Host
+from foldry.runtime.cpu.device import Host
 from foldry.runtime.dispatch import Dispatcher, Memo, Prepared, sort_leaves
-from foldry.runtime.geometry import SHORT
 from foldry.runtime.module import Module
 from foldry.targets.names import resolve
 from foldry.targets.target import Target
-from foldry.trees import Branch, Outline
 
 
 class Traced(NamedTuple):
@@ -52,12 +53,12 @@ class Fused(Dispatcher):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """What a call with these arguments fuses, and how it is scheduled."""
-        leaves, outline = trees.flatten((args, kwargs), arrays.is_leaf)
-        return self._explain(outline, leaves)
+        leaves, structure = trees.flatten((args, kwargs), arrays.is_leaf)
+        return self._explain(structure, leaves)
 
-    def _explain(self, outline: Outline, leaves: list[Any]) -> str:
+    def _explain(self, structure: Structure, leaves: list[Any]) -> str:
         kinds = list(_kinds(list(map(arrays.adopt, leaves)), None))
-        return self._explained(self._capture(outline, kinds, hides_sizes=False), leaves)
+        return self._explained(self._capture(structure, kinds, hides_sizes=False), leaves)
 
     def _explained(self, traced: Traced, leaves: list[Any]) -> str:
         adopted = list(map(arrays.adopt, leaves))
@@ -68,19 +69,19 @@ class Fused(Dispatcher):
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._fn(*args, **kwargs) if is_tracing() else super()._dispatch(args, kwargs)
 
-    def _capture(self, outline: Outline, kinds: list[Any], *, hides_sizes: bool) -> Traced:
+    def _capture(self, structure: Structure, kinds: list[Any], *, hides_sizes: bool) -> Traced:
         mode = {"hides_sizes": hides_sizes, "is_exact": self.is_exact}
-        return kept(capture(self._fn, self._fn, outline, kinds, **mode), outline, kinds)
+        return kept(capture(self._fn, self._fn, structure, kinds, **mode), structure, kinds)
 
-    def _prepare(self, outline: Outline, leaves: list[Any], adopted: list[Any]) -> Prepared:
+    def _prepare(self, structure: Structure, leaves: list[Any], adopted: list[Any]) -> Prepared:
         self.plans += 1
         names: dict[int, str] = {}
         kinds = list(_kinds(adopted, names))
-        key = (outline, *(arrays.signature(x) if arrays.is_number(x) else x for x in kinds))
+        key = (structure, *(arrays.signature(x) if arrays.is_number(x) else x for x in kinds))
         traced = self._for_any_size.get(key, leaves)
         if traced is None or (isinstance(traced, Traced) and traced.holds and not traced.holds()):
             try:
-                traced = self._capture(outline, kinds, hides_sizes=bool(names))
+                traced = self._capture(structure, kinds, hides_sizes=bool(names))
             except Exception as error:  # a real one comes up again, without the hidden names
                 raise_if_signalled(error)
                 if not names or getattr(error, "is_final", False):
@@ -88,7 +89,7 @@ class Fused(Dispatcher):
                 traced = False
             self._for_any_size.put(key, traced, leaves, getattr(traced, "fixed", ()))
         if not isinstance(traced, Traced):
-            traced = self._capture(outline, list(_kinds(adopted, None)), hides_sizes=False)
+            traced = self._capture(structure, list(_kinds(adopted, None)), hides_sizes=False)
         return self._bound(traced, leaves, adopted, {name: n for n, name in names.items()})
 
     def _bound(
@@ -117,9 +118,9 @@ class Fused(Dispatcher):
         return target
 
 
-def kept(captured: Captured, outline: Outline, leaves: list[Any]) -> Traced:
+def kept(captured: Captured, structure: Structure, leaves: list[Any]) -> Traced:
     graph, recording, conversions = captured
-    sorted_leaves = sort_leaves(graph.interface.arguments, outline, leaves)
+    sorted_leaves = sort_leaves(graph.interface.arguments, structure, leaves)
     assert sorted_leaves is not None
     inputs, fixed = sorted_leaves
     notes = recording.handovers, recording.rehearsals, conversions * recording.is_exact
@@ -151,9 +152,9 @@ def _as_python(
         return result
     if not isinstance(result, tuple | list | dict):
         return conversions[0](result)
-    results, outline = trees.flatten(result, lambda x: hasattr(x, "ndim"))
+    results, structure = trees.flatten(result, lambda x: hasattr(x, "ndim"))
     pairs = zip(conversions, results, strict=True)
-    return trees.unflatten(outline, (convert(x) if convert else x for convert, x in pairs))
+    return trees.unflatten(structure, (convert(x) if convert else x for convert, x in pairs))
 
 
 def _kinds(adopted: list[Any], names: dict[int, str] | None) -> Iterator[Any]:

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from numpy._core.umath import _extobj_contextvar
 
-from foldry import dtypes
-from foldry.errors import package_of
+from foldry.core import dtypes
+from foldry.core.errors import package_of
 from foldry.frontend.numpy_ops.stand_ins import has_traced_form
 
 error_state: Any = _extobj_contextvar  # what `np.errstate` sets, and quicker than `np.geterr`

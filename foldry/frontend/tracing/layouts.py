@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from foldry.compiler import ir
 from foldry.compiler.ir import Node
-from foldry.dtypes import DType
-from foldry.sizes import Shape
+from foldry.core.dtypes import DType
+from foldry.core.sizes import Shape
 
 Order: TypeAlias = tuple[int, ...] | None
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from foldry import dtypes
+from foldry.core import dtypes
 from foldry.frontend.numpy_ops.stand_ins import LIKE
 from foldry.frontend.tracing.hazards import ATOMS
 from foldry.frontend.tracing.layouts import Kind, order_of

@@ -4,16 +4,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from foldry import dtypes
-from foldry.compiler import graph, ir
-from foldry.compiler.ir import Node
-from foldry.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT64, DType
-from foldry.errors import UnsupportedError, unsupported
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, graph
+from foldry.core import dtypes
+from foldry.core.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT64, DType
+from foldry.core.errors import UnsupportedError, unsupported
+from foldry.core.sizes import Shape
+from foldry.core.spec import Spec
 from foldry.frontend.tracing import recording
 from foldry.frontend.tracing.tracer import Memory, Parts, Ragged, Tracer
 from foldry.runtime.arrays import is_array
-from foldry.sizes import Shape
-from foldry.spec import Spec
 
 # Python's numbers stay as they are until the other operands have settled their type (NEP 50).
 Operand: TypeAlias = Tracer | int | float | complex

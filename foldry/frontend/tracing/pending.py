@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from foldry.errors import raise_if_signalled, users_line
+from foldry.core.errors import raise_if_signalled, users_line
 from foldry.frontend.tracing.fusing import Fused
 from foldry.frontend.tracing.lazy import ARRAYS, Deferred
 

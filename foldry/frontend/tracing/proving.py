@@ -27,10 +27,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from foldry import trees
 from foldry.compiler import ir
-from foldry.errors import UnsupportedError, raise_if_signalled, unsupported
-from foldry.frontend.numpy_ops.purity import is_constant, is_plain_namedtuple
+from foldry.core import trees
+from foldry.core.errors import UnsupportedError, raise_if_signalled, unsupported
+from foldry.core.trees import Structure
 from foldry.frontend.tracing.capturing import Captured, capture
 from foldry.frontend.tracing.hazards import (
     error_state,
@@ -39,9 +39,9 @@ from foldry.frontend.tracing.hazards import (
     raises_on_errors,
 )
 from foldry.frontend.tracing.operands import lift_out_of_reach, stored
+from foldry.frontend.tracing.purity import is_constant, is_plain_namedtuple
 from foldry.frontend.tracing.routing import Proxy, Thunk, Tracing, name_of, unbound
 from foldry.frontend.tracing.tracer import Tracer
-from foldry.trees import Outline
 
 # Past these, a Python loop has been unrolled into more than is worth compiling or checking.
 MOST_STEPS, MOST_GUARDS = 20_000, 4_000
@@ -110,7 +110,7 @@ class Guards:
 
 
 def prove(
-    fn: Callable[..., Any], outline: Outline, leaves: list[Any], *, strict: bool, **mode: bool
+    fn: Callable[..., Any], structure: Structure, leaves: list[Any], *, strict: bool, **mode: bool
 ) -> tuple[Captured, Guards]:
     """The graph of a closed function, and what it relies on. Closed or not, this has no effect."""
     proofs: list[Proof] = []
@@ -122,13 +122,13 @@ def prove(
 
     try:
         try:
-            return capture(fn, run, outline, leaves, **mode), proofs[-1].guards
+            return capture(fn, run, structure, leaves, **mode), proofs[-1].guards
         except Exception as error:
             raise_if_signalled(error)
             if not (proofs and proofs[-1].constructs and proofs[-1].recording.needs_constructors):
                 raise
         has_constructors = True
-        return capture(fn, run, outline, leaves, **mode), proofs[-1].guards
+        return capture(fn, run, structure, leaves, **mode), proofs[-1].guards
     finally:
         for proof in proofs:  # its cycles would keep the user's objects until the next collection
             vars(proof).clear()

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from foldry import sizes
-from foldry.compiler import graph, ir
-from foldry.compiler.ir import Node
-from foldry.errors import UnsupportedError, unsupported, users_line
+from foldry.abi.program import Failure, Input
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, graph
+from foldry.core import sizes
+from foldry.core.errors import UnsupportedError, unsupported, users_line
+from foldry.core.sizes import Size
 from foldry.frontend.tracing.layouts import Order, order_of
 from foldry.runtime.arrays import is_lazy, is_tensor, spec_of
-from foldry.runtime.program import Failure, Input
-from foldry.sizes import Size
 
 MAX_NODES = 100_000
 _SMALLEST_HIDDEN_SIZE = 2

@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from foldry.compiler import ir, reference
-from foldry.errors import UnsupportedError, is_library, package_of
+from foldry.compiler import ir
+from foldry.compiler.ir import reference
+from foldry.core.errors import UnsupportedError, is_library, package_of
 from foldry.frontend.numpy_ops.stand_ins import CONSTRUCTORS, has_traced_form, traced_form
 from foldry.frontend.numpy_ops.ufuncs import full_name
 from foldry.frontend.tracing import recording

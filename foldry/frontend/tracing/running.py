@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from foldry.dtypes import HALVES
-from foldry.errors import HOME, is_library, package_of
+from foldry.core.dtypes import HALVES
+from foldry.core.errors import HOME, is_library, package_of
 from foldry.frontend.numpy_ops.stand_ins import has_traced_form
 from foldry.frontend.tracing import hazards, lazy
 from foldry.frontend.tracing.aliasing import WRITE

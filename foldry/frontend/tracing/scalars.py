@@ -6,17 +6,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from foldry import sizes
-from foldry.compiler import graph, ir
-from foldry.compiler.ir import Node
-from foldry.dtypes import FLOAT64, INT64, DType
-from foldry.errors import unsupported
+from foldry.abi.program import Failure
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, graph
+from foldry.core import sizes
+from foldry.core.dtypes import FLOAT64, INT64, DType
+from foldry.core.errors import unsupported
+from foldry.core.sizes import Shape, Size
 from foldry.frontend.tracing import recording
 from foldry.frontend.tracing.operands import PYTHON_NUMBERS, promote, type_of, working
 from foldry.frontend.tracing.recording import is_natural
 from foldry.frontend.tracing.tracer import Tracer
-from foldry.runtime.program import Failure
-from foldry.sizes import Shape, Size
 
 # Python's floats and NumPy's agree on these, wherever Python's give a float at all.
 _FLOAT_OPERATORS: dict[np.ufunc, Callable[..., Any]] = {

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from foldry.compiler import ir
-from foldry.dtypes import BOOL
-from foldry.errors import UnsupportedError, raise_if_signalled
+from foldry.core.dtypes import BOOL
+from foldry.core.errors import UnsupportedError, raise_if_signalled
 from foldry.frontend.numpy_ops.selection import Selection
 from foldry.frontend.numpy_ops.stand_ins import traced_form
 from foldry.frontend.tracing.aliasing import as_array

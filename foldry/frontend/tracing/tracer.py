@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 import numpy as np
 
 from foldry.compiler.ir import Node
-from foldry.dtypes import DType
-from foldry.errors import unsupported
+from foldry.core.dtypes import DType
+from foldry.core.errors import unsupported
+from foldry.core.sizes import Shape
 from foldry.frontend.tracing import recording
-from foldry.sizes import Shape
 
 Parts: TypeAlias = tuple[Node, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])

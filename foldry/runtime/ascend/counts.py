@@ -7,9 +7,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from foldry.abi.tile_program import Buffer, Op, TileProgram, signature
 from foldry.runtime.ascend.instructions import INSTRUCTIONS
 from foldry.runtime.ascend.products import BLOCK_BYTES, REPEAT_BYTES, Product
-from foldry.runtime.ascend.program import Buffer, Op, TileProgram, signature
 
 _BYTES_A_STEP = {"vector": REPEAT_BYTES, "transfer": BLOCK_BYTES, "scalar": 0}
 

@@ -10,18 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from foldry import sizes
-from foldry.runtime import cpu, debug, memory
+from foldry.abi import tile_program as tiles
+from foldry.abi.program import Program
+from foldry.abi.tile_program import HostStep, TileProgram
+from foldry.abi.variant import Binary
+from foldry.core import sizes
+from foldry.runtime import debug, memory
 from foldry.runtime.arrays import DeviceArray
 from foldry.runtime.ascend import counts, simulator, tiling
-from foldry.runtime.ascend import program as tiles
 from foldry.runtime.ascend.memory import POISON, Allocation
 from foldry.runtime.ascend.products import Product, product_named
-from foldry.runtime.ascend.program import HostStep, TileProgram
-from foldry.runtime.native import Word
+from foldry.runtime.cpu import device as cpu
+from foldry.runtime.native.calls import Word
 from foldry.runtime.plan import Launch, Plan
-from foldry.runtime.program import Program
-from foldry.runtime.variant import Binary
 
 _FOR_HOST = b"host "
 # All that a host step may call, by the IR's names.

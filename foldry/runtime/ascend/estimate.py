@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foldry import sizes
-from foldry.runtime.ascend import program as tiles
+from foldry.abi import tile_program as tiles
+from foldry.abi.tile_program import CORE, Op, Pointer, Region, Span, TileProgram
+from foldry.core import sizes
+from foldry.core.sizes import Size
 from foldry.runtime.ascend.counts import Charge, Counts, charge
 from foldry.runtime.ascend.products import Product
-from foldry.runtime.ascend.program import CORE, Op, Pointer, Region, Span, TileProgram
-from foldry.sizes import Size
 
 # The counts are exact while no loop runs more often than this in a launch. Past it, evenly spaced
 # trips stand in for their neighbours, so that the cost of counting stops growing.

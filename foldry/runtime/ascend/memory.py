@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foldry.dtypes import DType
+from foldry.core.dtypes import DType
 from foldry.runtime.ascend.products import BLOCK_BYTES
 
 POISON = 0xFF  # NaN in every float type, and -1 in the integers

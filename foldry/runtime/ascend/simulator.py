@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from foldry import sizes
-from foldry.runtime.ascend import program as tiles
+from foldry.abi import tile_program as tiles
+from foldry.abi.tile_program import CORE, Grid, Op, Operand, Region, Span, TileProgram
+from foldry.core import sizes
+from foldry.core.sizes import Size
 from foldry.runtime.ascend.counts import Counts, charge
 from foldry.runtime.ascend.instructions import INSTRUCTIONS
 from foldry.runtime.ascend.memory import POISON, Allocation, SimulationError
 from foldry.runtime.ascend.products import BLOCK_BYTES, Product
-from foldry.runtime.ascend.program import CORE, Grid, Op, Operand, Region, Span, TileProgram
-from foldry.sizes import Size
 
 Names: TypeAlias = dict[str, Any]
 Action: TypeAlias = Callable[[Names], Any]

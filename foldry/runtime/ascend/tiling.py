@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from foldry import sizes
+from foldry.abi.tile_program import Work, Written
+from foldry.core import sizes
 from foldry.runtime.ascend import cuts
 from foldry.runtime.ascend.cuts import ceil_divide
 from foldry.runtime.ascend.products import BLOCK_BYTES, Product
-from foldry.runtime.ascend.program import Work, Written
 
 # A row of this many elements is a whole number of blocks in every type.
 LEAST_STEPS = 32

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from foldry.abi.tile_program import Alloc, Buffer, Grid, Let, Op, Span, Statement, When
 from foldry.runtime.ascend.instructions import INSTRUCTIONS
 from foldry.runtime.ascend.products import BLOCK_BYTES
-from foldry.runtime.ascend.program import Alloc, Buffer, Grid, Let, Op, Span, Statement, When
 
 # The vendor's compiler places the buffers anew, less tightly and with a few of its own. This share
 # is added to all that comes and goes, and its pipeline judges the outcome in the tests.

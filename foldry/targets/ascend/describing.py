@@ -3,23 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from foldry import sizes
-from foldry.compiler.kernel import Store
-from foldry.compiler.nest import Nest
-from foldry.runtime.ascend import program as tiles
-from foldry.runtime.ascend.program import (
-    Given,
-    HostStep,
-    Pointer,
-    Sweep,
-    TileProgram,
-    Work,
-    Written,
-)
+from foldry.abi import tile_program as tiles
+from foldry.abi.program import Role
+from foldry.abi.tile_program import Given, HostStep, Pointer, Sweep, TileProgram, Work, Written
+from foldry.compiler.ir.kernel import Store
+from foldry.compiler.ir.nest import Nest
+from foldry.core import sizes
+from foldry.core.sizes import Size, Symbolic
 from foldry.runtime.ascend.tiling import WIDTH
-from foldry.runtime.program import Role
-from foldry.schedules.ascend import Tiled, kept_order, lane_multiple
-from foldry.sizes import Size, Symbolic
+from foldry.schedules.ascend.preset import Tiled, kept_order, lane_multiple
 from foldry.targets.ascend import buffers
 from foldry.targets.ascend.transfers import LANES
 from foldry.targets.ascend.writing import Writer

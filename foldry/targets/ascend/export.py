@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from foldry.abi.tile_program import TileProgram
 from foldry.runtime.ascend import Counts, counting
 from foldry.runtime.ascend.device import Simulated
 from foldry.runtime.ascend.products import Product
-from foldry.runtime.ascend.program import TileProgram
 from foldry.runtime.module import Module
 from foldry.targets.ascend import mlir
 

@@ -18,7 +18,7 @@ from foldry.compiler.elementary.floats import (
 from foldry.compiler.elementary.powers import narrow_power
 from foldry.compiler.elementary.trigonometric import HALF_PI
 from foldry.compiler.ir import Node, bitcast, cast, select
-from foldry.dtypes import FLOAT32, INT32, INT64, UINT32
+from foldry.core.dtypes import FLOAT32, INT32, INT64, UINT32
 
 _WORD = 2**32 - 1
 _LARGEST_EXPONENT = 254

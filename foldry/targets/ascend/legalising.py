@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foldry import dtypes
+from foldry.abi import variant
+from foldry.abi.tile_program import HostStep
 from foldry.compiler import ir
 from foldry.compiler.ir import Node
-from foldry.compiler.reducers import State
-from foldry.dtypes import (
+from foldry.compiler.ir.reducers import State
+from foldry.core import dtypes
+from foldry.core.dtypes import (
     BOOL,
     FLOAT16,
     FLOAT32,
@@ -30,10 +32,8 @@ from foldry.dtypes import (
     UINT64,
     DType,
 )
-from foldry.runtime import variant
 from foldry.runtime.ascend.device import HOST_FUNCTIONS
 from foldry.runtime.ascend.instructions import CONVERSIONS, INSTRUCTIONS, NUMBERS
-from foldry.runtime.ascend.program import HostStep
 from foldry.targets.ascend import functions
 
 _SHORTS = (INT8, UINT8, INT16, UINT16)

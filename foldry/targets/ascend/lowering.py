@@ -15,20 +15,20 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from foldry import sizes
-from foldry.compiler import graph, ir
-from foldry.compiler.ir import Node
-from foldry.compiler.kernel import Store, stages
-from foldry.compiler.nest import Nest
-from foldry.dtypes import BOOL, FLOAT32, INT32, INT64, DType
-from foldry.runtime.ascend import program as tiles
+from foldry.abi import tile_program as tiles
+from foldry.abi.program import Role
+from foldry.abi.tile_program import Constant, Counted, Given, Grid, Span, TileProgram
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir.kernel import Store, stages
+from foldry.compiler.ir.nest import Nest
+from foldry.core import sizes
+from foldry.core.dtypes import BOOL, FLOAT32, INT32, INT64, DType
+from foldry.core.sizes import Size, symbol
 from foldry.runtime.ascend.instructions import INSTRUCTIONS, NUMBERS
 from foldry.runtime.ascend.products import Product
-from foldry.runtime.ascend.program import Constant, Counted, Given, Grid, Span, TileProgram
 from foldry.runtime.ascend.tiling import LEAST_STEPS, WIDTH
-from foldry.runtime.program import Role
-from foldry.schedules.ascend import LEVELS, AscendSchedule, Tiled
-from foldry.sizes import Size, symbol
+from foldry.schedules.ascend.preset import LEVELS, AscendSchedule, Tiled
 from foldry.targets.ascend import describing
 from foldry.targets.ascend.legalising import KEEP, Folding, held_as, instruction_for, legalise
 from foldry.targets.ascend.residency import Residency

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from foldry import sizes
-from foldry.dtypes import BFLOAT16, BOOL, FLOAT32, DType
-from foldry.runtime.ascend import program as tiles
+from foldry.abi import tile_program as tiles
+from foldry.abi.tile_program import Grid, Op, Operand, Region, Span, TileProgram
+from foldry.core import sizes
+from foldry.core.dtypes import BFLOAT16, BOOL, FLOAT32, DType
+from foldry.core.sizes import Size
 from foldry.runtime.ascend.instructions import INSTRUCTIONS
-from foldry.runtime.ascend.program import Grid, Op, Operand, Region, Span, TileProgram
-from foldry.sizes import Size
 
 _UB, _GM = "#hivm.address_space<ub>", "#hivm.address_space<gm>"
 _ENTRY = "attributes {hacc.entry, hacc.function_kind = #hacc.function_kind<DEVICE>}"

@@ -2,14 +2,14 @@
 
 import contextlib
 
-from foldry import sizes
+from foldry.abi.program import Role
+from foldry.abi.tile_program import Span
 from foldry.compiler.ir import Node
+from foldry.core import sizes
+from foldry.core.sizes import Size
 from foldry.runtime.ascend.products import BLOCK_BYTES, Product
-from foldry.runtime.ascend.program import Span
-from foldry.runtime.program import Role
-from foldry.schedules import ascend_residency
-from foldry.schedules.ascend import AscendSchedule, kept_order, lane_multiple
-from foldry.sizes import Size
+from foldry.schedules.ascend import residency as ascend_residency
+from foldry.schedules.ascend.preset import AscendSchedule, kept_order, lane_multiple
 from foldry.targets.ascend.legalising import held_as
 from foldry.targets.ascend.transfers import STEPS, Frame, Transfers
 

@@ -6,27 +6,27 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from foldry import sizes
-from foldry.compiler.graph import Graph
-from foldry.compiler.kernel import Kernel
-from foldry.dtypes import INT8, UINT8
-from foldry.runtime import variant
+from foldry.abi import tile_program as tiles
+from foldry.abi import variant
+from foldry.abi.geometry import Geometry
+from foldry.abi.program import Program
+from foldry.abi.tile_program import TileProgram
+from foldry.abi.variant import Binary, Pass, Specialisation
+from foldry.compiler.ir.graph import Graph
+from foldry.compiler.ir.kernel import Kernel
+from foldry.core import sizes
+from foldry.core.dtypes import INT8, UINT8
+from foldry.core.sizes import Size
 from foldry.runtime.ascend import Counts, counting, estimate, tiling
-from foldry.runtime.ascend import program as tiles
 from foldry.runtime.ascend.device import Simulated, for_host
 from foldry.runtime.ascend.products import BLOCK_BYTES, Product, product_named
-from foldry.runtime.ascend.program import TileProgram
 from foldry.runtime.ascend.tiling import LEAST_STEPS
-from foldry.runtime.geometry import Geometry
 from foldry.runtime.plan import Plan
-from foldry.runtime.program import Program
-from foldry.runtime.variant import Binary, Facts, Pass
-from foldry.schedules import ascend as schedules
-from foldry.schedules import ascend_rule
-from foldry.schedules.ascend import TILES, AscendSchedule, OnCpu
-from foldry.schedules.ascend_passes import Passes, passes
-from foldry.schedules.ascend_single import single
-from foldry.sizes import Size
+from foldry.schedules.ascend import preset as schedules
+from foldry.schedules.ascend import rule as ascend_rule
+from foldry.schedules.ascend.passes import Passes, passes
+from foldry.schedules.ascend.preset import TILES, AscendSchedule, OnCpu
+from foldry.schedules.ascend.single import single
 from foldry.targets.ascend import export
 from foldry.targets.ascend.legalising import Lacking, legalise
 from foldry.targets.ascend.lowering import lower
@@ -60,15 +60,15 @@ class AscendTarget:
             else:
                 count = functools.partial(self.counts, kernel, geometry)
                 wanted = ascend_rule.default(kernel, geometry, self.product, count)
-            return _shrunk(kernel, schedules.facts(geometry, wanted), wanted, self.product)
+            return _shrunk(kernel, schedules.specialisation(geometry, wanted), wanted, self.product)
         except Lacking as reason:
             return OnCpu(str(reason), self.host.schedule(kernel, geometry, None))
 
     def counts(self, kernel: Kernel, geometry: Geometry, wanted: AscendSchedule) -> list[Counts]:
         """What the simulator would count, by operand, if every array starts on a block."""
-        facts = schedules.facts(geometry, wanted)
-        schedule = _shrunk(kernel, facts, wanted, self.product)
-        programs, planned = _programs(kernel, facts, schedule, self.product)
+        specialisation = schedules.specialisation(geometry, wanted)
+        schedule = _shrunk(kernel, specialisation, wanted, self.product)
+        programs, planned = _programs(kernel, specialisation, schedule, self.product)
         words = variant.loop_words(geometry)
         for name, size in planned.derived:
             words[name] = sizes.evaluate(size, words)
@@ -82,38 +82,46 @@ class AscendTarget:
             ]
         return launches
 
-    def general(self, kernel: Kernel, facts: Facts) -> Schedule:
+    def general(self, kernel: Kernel, specialisation: Specialisation) -> Schedule:
         try:
             _check_types(kernel)
-            return _shrunk(kernel, facts, AscendSchedule(), self.product)
+            return _shrunk(kernel, specialisation, AscendSchedule(), self.product)
         except Lacking as reason:
-            return OnCpu(str(reason), self.host.general(kernel, facts))
+            return OnCpu(str(reason), self.host.general(kernel, specialisation))
 
-    def facts(self, kernel: Kernel, geometry: Geometry, schedule: Schedule) -> Facts:
+    def specialisation(
+        self, kernel: Kernel, geometry: Geometry, schedule: Schedule
+    ) -> Specialisation:
         if isinstance(schedule, OnCpu):
-            return self.host.facts(kernel, geometry, schedule.schedule)
-        return schedules.facts(geometry, schedule)
+            return self.host.specialisation(kernel, geometry, schedule.schedule)
+        return schedules.specialisation(geometry, schedule)
 
-    def build(self, name: str, kernel: Kernel, facts: Facts, schedule: Schedule) -> Binary:
+    def build(
+        self, name: str, kernel: Kernel, specialisation: Specialisation, schedule: Schedule
+    ) -> Binary:
         if isinstance(schedule, OnCpu):
-            binary = self.host.build(name, kernel, facts, schedule.schedule)
+            binary = self.host.build(name, kernel, specialisation, schedule.schedule)
             return for_host(binary, self.host.device)
-        programs, planned = _named_programs(name, kernel, facts, schedule, self.product)
+        programs, planned = _named_programs(name, kernel, specialisation, schedule, self.product)
         functions = tuple(
             Pass(each.symbol, _words(each), self.product.cores, 0) for each in programs
         )
         return Binary(tiles.encode(programs), functions, planned.workspace, planned.derived)
 
-    def source(self, name: str, kernel: Kernel, facts: Facts, schedule: Schedule) -> str:
+    def source(
+        self, name: str, kernel: Kernel, specialisation: Specialisation, schedule: Schedule
+    ) -> str:
         if isinstance(schedule, OnCpu):
             return f"// {name} {schedule}\n"
-        programs, _ = _named_programs(name, kernel, facts, schedule, self.product)
+        programs, _ = _named_programs(name, kernel, specialisation, schedule, self.product)
         return "\n".join(export.source(each, self.product) for each in programs)
 
-    def needs(self, kernel: Kernel, facts: Facts, schedule: Schedule) -> Iterable[Size]:
+    def needs(
+        self, kernel: Kernel, specialisation: Specialisation, schedule: Schedule
+    ) -> Iterable[Size]:
         if isinstance(schedule, OnCpu):
-            return self.host.needs(kernel, facts, schedule.schedule)
-        return ascend_rule.needs(kernel, facts, schedule, self.product)
+            return self.host.needs(kernel, specialisation, schedule.schedule)
+        return ascend_rule.needs(kernel, specialisation, schedule, self.product)
 
     def neighbours(
         self, kernel: Kernel, geometry: Geometry, schedule: Schedule
@@ -150,41 +158,49 @@ def _check_types(kernel: Kernel) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _shrunk(
-    kernel: Kernel, facts: Facts, wanted: AscendSchedule, product: Product
+    kernel: Kernel, specialisation: Specialisation, wanted: AscendSchedule, product: Product
 ) -> AscendSchedule:
     """With the largest tile that the buffer can hold."""
     for tile in TILES[TILES.index(wanted.tile) :]:
         schedule = dataclasses.replace(wanted, tile=tile)
-        programs, _ = _programs(kernel, facts, schedule, product)
+        programs, _ = _programs(kernel, specialisation, schedule, product)
         tiled = [each.work for each in programs if each.work.arrangement != "flat"]
         if any(tile < LEAST_STEPS * work.lane_multiple for work in tiled):
             if tile == wanted.tile:
-                return _shrunk(kernel, facts, dataclasses.replace(wanted, tile=2 * tile), product)
+                return _shrunk(
+                    kernel, specialisation, dataclasses.replace(wanted, tile=2 * tile), product
+                )
             break
         if max(each.buffer_bytes for each in programs) <= product.buffer_bytes:
             return schedule
     if wanted.broadcasts != "reloaded":
-        return _shrunk(kernel, facts, dataclasses.replace(wanted, broadcasts="reloaded"), product)
+        return _shrunk(
+            kernel, specialisation, dataclasses.replace(wanted, broadcasts="reloaded"), product
+        )
     if wanted.rows == "resident":
         streamed = dataclasses.replace(wanted, rows="merged", long_rows=False)
-        return _shrunk(kernel, facts, streamed, product)
+        return _shrunk(kernel, specialisation, streamed, product)
     if wanted.nested:
-        return _shrunk(kernel, facts, dataclasses.replace(wanted, nested=False), product)
+        return _shrunk(kernel, specialisation, dataclasses.replace(wanted, nested=False), product)
     raise Lacking("even its smallest tiles overflow the Unified Buffer")
 
 
 @functools.lru_cache(maxsize=256)
 def _programs(
-    kernel: Kernel, facts: Facts, schedule: AscendSchedule, product: Product
+    kernel: Kernel, specialisation: Specialisation, schedule: AscendSchedule, product: Product
 ) -> tuple[list[TileProgram], Passes]:
-    planned = passes(kernel, facts, schedule, product)
+    planned = passes(kernel, specialisation, schedule, product)
     return [lower("", nest, tiled, schedule, product) for nest, tiled in planned.nests], planned
 
 
 def _named_programs(
-    name: str, kernel: Kernel, facts: Facts, schedule: AscendSchedule, product: Product
+    name: str,
+    kernel: Kernel,
+    specialisation: Specialisation,
+    schedule: AscendSchedule,
+    product: Product,
 ) -> tuple[list[TileProgram], Passes]:
-    programs, planned = _programs(kernel, facts, schedule, product)
+    programs, planned = _programs(kernel, specialisation, schedule, product)
     return [each._replace(symbol=f"{name}_{n}") for n, each in enumerate(programs)], planned
 
 

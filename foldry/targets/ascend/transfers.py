@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from foldry import sizes
+from foldry.abi.tile_program import Counted, Grid, Op, Pointer, Region, Span
 from foldry.compiler.ir import Node
-from foldry.compiler.kernel import Place
-from foldry.compiler.nest import Nest
-from foldry.dtypes import BOOL, INT8, DType
+from foldry.compiler.ir.kernel import Place
+from foldry.compiler.ir.nest import Nest
+from foldry.core import sizes
+from foldry.core.dtypes import BOOL, INT8, DType
+from foldry.core.sizes import Size
 from foldry.runtime.ascend.instructions import INSTRUCTIONS
 from foldry.runtime.ascend.products import BLOCK_BYTES
-from foldry.runtime.ascend.program import Counted, Grid, Op, Pointer, Region, Span
 from foldry.runtime.ascend.tiling import LEAST_STEPS
-from foldry.schedules.ascend import STATES_A_BLOCK, AscendSchedule, Tiled
-from foldry.sizes import Size
+from foldry.schedules.ascend.preset import STATES_A_BLOCK, AscendSchedule, Tiled
 from foldry.targets.ascend.legalising import held_as
 from foldry.targets.ascend.writing import Writer
 

@@ -4,9 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 
-from foldry import sizes
-from foldry.dtypes import DType
-from foldry.runtime.ascend.program import (
+from foldry.abi.tile_program import (
     Alloc,
     Buffer,
     For,
@@ -20,7 +18,9 @@ from foldry.runtime.ascend.program import (
     Statement,
     When,
 )
-from foldry.sizes import Size
+from foldry.core import sizes
+from foldry.core.dtypes import DType
+from foldry.core.sizes import Size
 
 
 class Writer:

@@ -9,15 +9,16 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from foldry import dtypes
-from foldry.compiler import ir, residency
+from foldry.abi.program import Role
+from foldry.compiler import ir
 from foldry.compiler.ir import Node
-from foldry.compiler.kernel import Store
-from foldry.runtime.program import Role
-from foldry.schedules.cpu import group_loop
-from foldry.targets.accumulator import Accumulator
+from foldry.compiler.ir.kernel import Store
+from foldry.compiler.passes import residency
+from foldry.core import dtypes
+from foldry.schedules.cpu.preset import group_loop
 from foldry.targets.cpu.loops import LoopEmitter
-from foldry.targets.tir import Value
+from foldry.targets.tir.accumulator import Accumulator
+from foldry.targets.tir.code import Value
 
 
 class AbreastEmitter(LoopEmitter):

@@ -10,33 +10,35 @@ import os
 import resource
 from typing import Any
 
-from foldry import sizes
+from foldry.abi.variant import Binary, Pass, Specialisation
 from foldry.compiler import ir
-from foldry.compiler.kernel import Kernel
-from foldry.compiler.nest import GONE, Nest
-from foldry.compiler.residency import SCRATCH
-from foldry.dtypes import INT64, UINT8
-from foldry.runtime import loader
-from foldry.runtime.cpu import Host
-from foldry.runtime.stacks import with_large_stack
-from foldry.runtime.variant import Binary, Facts, Pass
-from foldry.schedules import cpu as schedules
-from foldry.schedules.cpu import CpuSchedule
-from foldry.schedules.machines import Cpu
+from foldry.compiler.ir.kernel import Kernel
+from foldry.compiler.ir.nest import GONE, Nest
+from foldry.compiler.passes.residency import SCRATCH
+from foldry.core import sizes
+from foldry.core.dtypes import INT64, UINT8
+from foldry.runtime.cpu.device import Host
+from foldry.runtime.native import loader
+from foldry.runtime.native.stacks import with_large_stack
+from foldry.schedules.cpu import preset as schedules
+from foldry.schedules.cpu.machines import Cpu
+from foldry.schedules.cpu.preset import CpuSchedule
 from foldry.schedules.profile import instructions
-from foldry.targets import tir
 from foldry.targets.cpu.abreast import AbreastEmitter
 from foldry.targets.cpu.loops import LoopEmitter
 from foldry.targets.cpu.search import SearchEmitter
-from foldry.targets.emitter import word_names
-from foldry.targets.tir import Code, tirx, tvm
+from foldry.targets.tir import code as tir
+from foldry.targets.tir.code import Code, tirx, tvm
+from foldry.targets.tir.emitter import word_names
 
 _MOST_OBJECT_BYTES = 2**26  # far more than any kernel's
 _MFD_CLOEXEC = 1
 
 
-def binary(name: str, kernel: Kernel, facts: Facts, schedule: CpuSchedule, cpu: Cpu) -> Binary:
-    module, described = generate(name, kernel, facts, schedule, cpu)
+def binary(
+    name: str, kernel: Kernel, specialisation: Specialisation, schedule: CpuSchedule, cpu: Cpu
+) -> Binary:
+    module, described = generate(name, kernel, specialisation, schedule, cpu)
     return dataclasses.replace(described, code=_object_code(module, cpu))
 
 
@@ -60,8 +62,12 @@ def _object_code(module: Any, cpu: Cpu) -> bytes:
     return loader.assemble_instructions(_instructions(module))
 
 
-def assembly(name: str, kernel: Kernel, facts: Facts, schedule: CpuSchedule, cpu: Cpu) -> str:
-    return with_large_stack(lambda: _instructions(generate(name, kernel, facts, schedule, cpu)[0]))
+def assembly(
+    name: str, kernel: Kernel, specialisation: Specialisation, schedule: CpuSchedule, cpu: Cpu
+) -> str:
+    return with_large_stack(
+        lambda: _instructions(generate(name, kernel, specialisation, schedule, cpu)[0])
+    )
 
 
 def _instructions(module: Any) -> str:
@@ -73,9 +79,9 @@ def _instructions(module: Any) -> str:
 
 
 def generate(
-    name: str, kernel: Kernel, facts: Facts, schedule: CpuSchedule, cpu: Cpu
+    name: str, kernel: Kernel, specialisation: Specialisation, schedule: CpuSchedule, cpu: Cpu
 ) -> tuple[Any, Binary]:
-    nests, workspace, derived = schedules.passes(kernel, facts, schedule)
+    nests, workspace, derived = schedules.passes(kernel, specialisation, schedule)
     functions, passes = {}, []
     definitions: dict[str, str] = {}
     for number, (nest, own_schedule) in enumerate(nests):

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from foldry import dtypes
 from foldry.compiler.ir import Node
-from foldry.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
-from foldry.schedules.machines import Cpu
-from foldry.targets.emitter import CONVERTIBLE
-from foldry.targets.tir import Code, Value, integer, tirx, type_name
+from foldry.core import dtypes
+from foldry.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+from foldry.schedules.cpu.machines import Cpu
+from foldry.targets.tir.code import Code, Value, integer, tirx, type_name
+from foldry.targets.tir.emitter import CONVERTIBLE
 
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fma", "floor": "floor", "ceil": "ceil"}
 _INTRINSICS |= {"trunc": "trunc", "rint": "roundeven"}

@@ -3,17 +3,17 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
-from foldry.compiler import ir, places
-from foldry.compiler.ir import Node
-from foldry.compiler.kernel import Place, Store
-from foldry.compiler.nest import Nest
-from foldry.compiler.reducers import Reducer
-from foldry.dtypes import BOOL
-from foldry.schedules.machines import Cpu
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, places
+from foldry.compiler.ir.kernel import Place, Store
+from foldry.compiler.ir.nest import Nest
+from foldry.compiler.ir.reducers import Reducer
+from foldry.core.dtypes import BOOL
+from foldry.schedules.cpu.machines import Cpu
 from foldry.targets.cpu import transposes
 from foldry.targets.cpu.instructions import Instructions
-from foldry.targets.emitter import Emitter
-from foldry.targets.tir import Code, Int, Value, integer, ramp, stored_type
+from foldry.targets.tir.code import Code, Int, Value, integer, ramp, stored_type
+from foldry.targets.tir.emitter import Emitter
 
 _INTERLEAVED = 4  # registers: logsumexp is then 1.4 times as fast as with one, and more would spill
 

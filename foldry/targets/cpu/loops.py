@@ -9,15 +9,17 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from foldry import dtypes, sizes
-from foldry.compiler import fallbacks, ir
+from foldry.abi.program import Role
+from foldry.compiler import ir
 from foldry.compiler.ir import Node
-from foldry.compiler.kernel import Place, Store, stages
-from foldry.compiler.nest import Nest
-from foldry.compiler.residency import FIRST_COLUMN
-from foldry.dtypes import BOOL, INT64, UINT64, DType
-from foldry.runtime.program import Role
-from foldry.schedules.cpu import (
+from foldry.compiler.ir.kernel import Place, Store, stages
+from foldry.compiler.ir.nest import Nest
+from foldry.compiler.passes import fallbacks
+from foldry.compiler.passes.residency import FIRST_COLUMN
+from foldry.core import dtypes, sizes
+from foldry.core.dtypes import BOOL, INT64, UINT64, DType
+from foldry.schedules.cpu.machines import Cpu
+from foldry.schedules.cpu.preset import (
     LINE_BYTES,
     CpuSchedule,
     block_loop,
@@ -25,11 +27,10 @@ from foldry.schedules.cpu import (
     lane_loop,
     task_loops,
 )
-from foldry.schedules.machines import Cpu
-from foldry.targets.accumulator import Accumulator, absorb, blocks
 from foldry.targets.cpu import prefetching
 from foldry.targets.cpu.lanes import LaneEmitter
-from foldry.targets.tir import Array, Code, Int, Value, integer, ramp
+from foldry.targets.tir.accumulator import Accumulator, absorb, blocks
+from foldry.targets.tir.code import Array, Code, Int, Value, integer, ramp
 
 _PART = "part"
 _Slots: TypeAlias = Callable[[], contextlib.AbstractContextManager[Int]]  # a loop over the states

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from foldry.abi.program import Role
 from foldry.compiler import ir
 from foldry.compiler.ir import Node
-from foldry.compiler.kernel import Place, is_stage_result
-from foldry.compiler.nest import Nest
-from foldry.runtime.program import Role
-from foldry.schedules.cpu import LINE_BYTES
+from foldry.compiler.ir.kernel import Place, is_stage_result
+from foldry.compiler.ir.nest import Nest
+from foldry.schedules.cpu.preset import LINE_BYTES
 
 
 def next_tile(nest: Nest, roots: Sequence[Node], loop: int, tile: int) -> list[Place]:

@@ -7,12 +7,13 @@ number of the first that is settled. Only later ones stop for it, so threads can
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from foldry.compiler import ir, searching
+from foldry.compiler import ir
 from foldry.compiler.ir import Node
-from foldry.dtypes import INT64
-from foldry.targets.accumulator import Accumulator
+from foldry.compiler.passes import searching
+from foldry.core.dtypes import INT64
 from foldry.targets.cpu.loops import LoopEmitter
-from foldry.targets.tir import Int, Value, integer
+from foldry.targets.tir.accumulator import Accumulator
+from foldry.targets.tir.code import Int, Value, integer
 
 _TILES_PER_LOOK = 8
 

@@ -5,18 +5,20 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from foldry.compiler.graph import Graph
-from foldry.compiler.kernel import Kernel
-from foldry.runtime.cpu import Host
-from foldry.runtime.geometry import Geometry
+from foldry.abi.geometry import Geometry
+from foldry.abi.program import Program
+from foldry.abi.variant import Binary, Specialisation
+from foldry.compiler.ir.graph import Graph
+from foldry.compiler.ir.kernel import Kernel
+from foldry.core.sizes import Size
+from foldry.runtime.cpu.device import Host
 from foldry.runtime.plan import Plan
-from foldry.runtime.program import Program
-from foldry.runtime.variant import Binary, Facts
-from foldry.schedules import cpu as schedules
-from foldry.schedules import cpu_fit, cpu_rule, cpu_space
-from foldry.schedules.cpu import CpuSchedule
-from foldry.schedules.machines import CPUS, Cpu
-from foldry.sizes import Size
+from foldry.schedules.cpu import fit as cpu_fit
+from foldry.schedules.cpu import preset as schedules
+from foldry.schedules.cpu import rule as cpu_rule
+from foldry.schedules.cpu import space as cpu_space
+from foldry.schedules.cpu.machines import CPUS, Cpu
+from foldry.schedules.cpu.preset import CpuSchedule
 from foldry.targets.cpu import portable, timing
 
 
@@ -39,32 +41,40 @@ class CpuTarget:
             return cpu_rule.default(kernel, geometry, self.cpu)
         return cpu_fit.fit(pinned, kernel, geometry)
 
-    def facts(self, kernel: Kernel, geometry: Geometry, schedule: CpuSchedule) -> Facts:
-        return schedules.facts(geometry, schedule)
+    def specialisation(
+        self, kernel: Kernel, geometry: Geometry, schedule: CpuSchedule
+    ) -> Specialisation:
+        return schedules.specialisation(geometry, schedule)
 
-    def build(self, name: str, kernel: Kernel, facts: Facts, schedule: CpuSchedule) -> Binary:
+    def build(
+        self, name: str, kernel: Kernel, specialisation: Specialisation, schedule: CpuSchedule
+    ) -> Binary:
         from foldry.targets.cpu import build  # imports TVM
 
-        return build.binary(name, kernel, facts, schedule, self.cpu)
+        return build.binary(name, kernel, specialisation, schedule, self.cpu)
 
-    def source(self, name: str, kernel: Kernel, facts: Facts, schedule: CpuSchedule) -> str:
+    def source(
+        self, name: str, kernel: Kernel, specialisation: Specialisation, schedule: CpuSchedule
+    ) -> str:
         from foldry.targets.cpu import build
 
-        return build.assembly(name, kernel, facts, schedule, self.cpu)
+        return build.assembly(name, kernel, specialisation, schedule, self.cpu)
 
     def llvm_ir(
-        self, name: str, kernel: Kernel, facts: Facts, schedule: CpuSchedule
+        self, name: str, kernel: Kernel, specialisation: Specialisation, schedule: CpuSchedule
     ) -> tuple[str, Binary]:
         """For linking with other code. The binary describes the passes, and holds no code."""
         from foldry.targets.cpu import build
 
-        module, described = build.generate(name, kernel, facts, schedule, self.cpu)
+        module, described = build.generate(name, kernel, specialisation, schedule, self.cpu)
         return str(module.inspect_source("ll")), described
 
-    def needs(self, kernel: Kernel, facts: Facts, schedule: CpuSchedule) -> Iterable[Size]:
-        return portable.needs(kernel, facts, schedule)
+    def needs(
+        self, kernel: Kernel, specialisation: Specialisation, schedule: CpuSchedule
+    ) -> Iterable[Size]:
+        return portable.needs(kernel, specialisation, schedule)
 
-    def general(self, kernel: Kernel, facts: Facts) -> CpuSchedule:
+    def general(self, kernel: Kernel, specialisation: Specialisation) -> CpuSchedule:
         return portable.GENERAL
 
     def neighbours(

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import llvmlite.binding as llvm
 import numpy as np
 
-from foldry.runtime import threads
+from foldry.runtime.cpu import threads
 
 _LEAST_SECONDS = 5e-4  # a shorter run is repeated, so that the clock and the loop do not count
 _MOST_PROBED_BYTES = 2**28  # past every cache

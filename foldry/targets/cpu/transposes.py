@@ -6,8 +6,8 @@ one piece and is transposed in registers.
 
 from collections.abc import Sequence
 
-from foldry.schedules.cpu import DENSE_STRIDE
-from foldry.targets.tir import Array, Code, Int, Value, ramp
+from foldry.schedules.cpu.preset import DENSE_STRIDE
+from foldry.targets.tir.code import Array, Code, Int, Value, ramp
 
 
 def _block_side(array: Array, lanes: int) -> int:

@@ -3,33 +3,37 @@
 import dataclasses
 from typing import Any
 
-from foldry import sizes
+from foldry.abi.variant import Binary, Pass, Specialisation
 from foldry.compiler import ir
-from foldry.compiler.kernel import Kernel
-from foldry.compiler.nest import Nest
-from foldry.dtypes import INT32, INT64
-from foldry.runtime.variant import Binary, Facts, Pass
-from foldry.schedules import cuda as schedules
-from foldry.schedules.cuda import CudaSchedule
-from foldry.targets import tir
+from foldry.compiler.ir.kernel import Kernel
+from foldry.compiler.ir.nest import Nest
+from foldry.core import sizes
+from foldry.core.dtypes import INT32, INT64
+from foldry.schedules.cuda import preset as schedules
+from foldry.schedules.cuda.preset import CudaSchedule
 from foldry.targets.cuda import nvrtc
 from foldry.targets.cuda.loops import ThreadEmitter
 from foldry.targets.cuda.scalars import PRELUDE, CudaCode
-from foldry.targets.emitter import word_names
-from foldry.targets.tir import integer, tirx, tvm
-from foldry.targets.tvm_import import switched_on
+from foldry.targets.tir import code as tir
+from foldry.targets.tir.code import integer, tirx, tvm
+from foldry.targets.tir.emitter import word_names
+from foldry.targets.tir.tvm_import import switched_on
 
 _DEVICE_KERNEL = 2  # TVM's calling convention for __global__ functions
 
 
-def binary(name: str, kernel: Kernel, facts: Facts, schedule: CudaSchedule, arch: str) -> Binary:
-    text, described = generate(name, kernel, facts, schedule)
+def binary(
+    name: str, kernel: Kernel, specialisation: Specialisation, schedule: CudaSchedule, arch: str
+) -> Binary:
+    text, described = generate(name, kernel, specialisation, schedule)
     return dataclasses.replace(described, code=nvrtc.compile(text, arch).cubin)
 
 
-def generate(name: str, kernel: Kernel, facts: Facts, schedule: CudaSchedule) -> tuple[str, Binary]:
+def generate(
+    name: str, kernel: Kernel, specialisation: Specialisation, schedule: CudaSchedule
+) -> tuple[str, Binary]:
     """The source file, and a binary that lacks only its code."""
-    nests, workspace, derived = schedules.passes(kernel, facts, schedule)
+    nests, workspace, derived = schedules.passes(kernel, specialisation, schedule)
     functions, passes = {}, []
     for number, (nest, own) in enumerate(nests):
         words = word_names(nest)

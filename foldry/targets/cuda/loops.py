@@ -8,15 +8,16 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from foldry import sizes
+from foldry.abi.program import Role
 from foldry.compiler import ir
 from foldry.compiler.ir import Node
-from foldry.compiler.kernel import Place, Store, stages
-from foldry.compiler.nest import Nest
-from foldry.compiler.reducers import State
-from foldry.dtypes import BOOL
-from foldry.runtime.program import Role
-from foldry.schedules.cuda import (
+from foldry.compiler.ir.kernel import Place, Store, stages
+from foldry.compiler.ir.nest import Nest
+from foldry.compiler.ir.reducers import State
+from foldry.core import sizes
+from foldry.core.dtypes import BOOL
+from foldry.core.sizes import Size
+from foldry.schedules.cuda.preset import (
     ACCESS_BYTES,
     WARP,
     CudaSchedule,
@@ -24,12 +25,11 @@ from foldry.schedules.cuda import (
     blocks_per_chunk,
     team_counts,
 )
-from foldry.sizes import Size
-from foldry.targets.accumulator import Accumulator, absorb, blocks
 from foldry.targets.cuda import staging
 from foldry.targets.cuda.scalars import CudaCode, ScalarEmitter
 from foldry.targets.cuda.teams import Team
-from foldry.targets.tir import Int, Value, integer
+from foldry.targets.tir.accumulator import Accumulator, absorb, blocks
+from foldry.targets.tir.code import Int, Value, integer
 
 # Where an element lies from the open loops' counters: steps along each of some loops.
 Shift = Mapping[int, Size]

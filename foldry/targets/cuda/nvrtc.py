@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from foldry.runtime.cuda_driver import bindings
+from foldry.runtime.cuda.driver import bindings
 
 
 class Compiled(NamedTuple):

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from foldry import dtypes, sizes
-from foldry.compiler import ir, places
-from foldry.compiler.ir import Node
-from foldry.compiler.kernel import Place, Store
-from foldry.compiler.nest import Nest
-from foldry.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType
-from foldry.targets.emitter import Emitter
-from foldry.targets.tir import Code, Value, integer, tirx, tvm, type_name
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, places
+from foldry.compiler.ir.kernel import Place, Store
+from foldry.compiler.ir.nest import Nest
+from foldry.core import dtypes, sizes
+from foldry.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType
+from foldry.targets.tir.code import Code, Value, integer, tirx, tvm, type_name
+from foldry.targets.tir.emitter import Emitter
 
 # Stands in for TVM's own, which wants headers that NVRTC does not ship with.
 PRELUDE = """\

@@ -6,10 +6,10 @@ Written straight out, each 16 bytes would fill half a sector, and softmax over r
 
 from collections.abc import Sequence
 
-from foldry.dtypes import INT64, UINT32
-from foldry.schedules.cuda import ACCESS_BYTES, WARP
+from foldry.core.dtypes import INT64, UINT32
+from foldry.schedules.cuda.preset import ACCESS_BYTES, WARP
 from foldry.targets.cuda.scalars import CudaCode
-from foldry.targets.tir import Value, tirx
+from foldry.targets.tir.code import Value, tirx
 
 MOST_BYTES = 2**15
 

@@ -5,17 +5,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from foldry.compiler.graph import Graph
-from foldry.compiler.kernel import Kernel
-from foldry.runtime import cuda, cuda_driver, variant
-from foldry.runtime.geometry import Geometry
+from foldry.abi import variant
+from foldry.abi.geometry import Geometry
+from foldry.abi.program import Program
+from foldry.abi.variant import Binary, Specialisation
+from foldry.compiler.ir.graph import Graph
+from foldry.compiler.ir.kernel import Kernel
+from foldry.core.sizes import Size, symbol
+from foldry.runtime.cuda import device as cuda
+from foldry.runtime.cuda import driver as cuda_driver
 from foldry.runtime.plan import Plan
-from foldry.runtime.program import Program
-from foldry.runtime.variant import Binary, Facts
-from foldry.schedules import cuda as schedules
-from foldry.schedules import cuda_rule
-from foldry.schedules.cuda import CudaSchedule
-from foldry.sizes import Size, symbol
+from foldry.schedules.cuda import preset as schedules
+from foldry.schedules.cuda import rule as cuda_rule
+from foldry.schedules.cuda.preset import CudaSchedule
 
 OLDEST = 80
 
@@ -39,27 +41,35 @@ class CudaTarget:
             return cuda_rule.default(kernel, geometry)
         return cuda_rule.fit(pinned, kernel, geometry)
 
-    def facts(self, kernel: Kernel, geometry: Geometry, schedule: CudaSchedule) -> Facts:
-        return schedules.facts(geometry, schedule)
+    def specialisation(
+        self, kernel: Kernel, geometry: Geometry, schedule: CudaSchedule
+    ) -> Specialisation:
+        return schedules.specialisation(geometry, schedule)
 
-    def build(self, name: str, kernel: Kernel, facts: Facts, schedule: CudaSchedule) -> Binary:
+    def build(
+        self, name: str, kernel: Kernel, specialisation: Specialisation, schedule: CudaSchedule
+    ) -> Binary:
         from foldry.targets.cuda import build  # imports TVM
 
-        return build.binary(name, kernel, facts, schedule, self.arch)
+        return build.binary(name, kernel, specialisation, schedule, self.arch)
 
-    def source(self, name: str, kernel: Kernel, facts: Facts, schedule: CudaSchedule) -> str:
+    def source(
+        self, name: str, kernel: Kernel, specialisation: Specialisation, schedule: CudaSchedule
+    ) -> str:
         from foldry.targets.cuda import build
 
-        return build.generate(name, kernel, facts, schedule)[0]
+        return build.generate(name, kernel, specialisation, schedule)[0]
 
-    def needs(self, kernel: Kernel, facts: Facts, schedule: CudaSchedule) -> Iterator[Size]:
+    def needs(
+        self, kernel: Kernel, specialisation: Specialisation, schedule: CudaSchedule
+    ) -> Iterator[Size]:
         """The limits that `cuda_rule.fit` enforces."""
 
         def multiple(size: Size, of: int) -> Size:
             """0 if it is one, and else negative."""
             return size // of * of - size
 
-        lane = schedules.assign_facts(facts, schedule).lane
+        lane = schedules.assign_specialisation(specialisation, schedule).lane
         extent = symbol(variant.extent_name(lane))
         if schedule.lanes > 1:
             yield extent - schedule.lanes
@@ -71,10 +81,10 @@ class CudaTarget:
             if width > 1:
                 alignment = symbol(variant.alignment_name(operand))
                 yield alignment - width * kernel.operands[operand].itemsize
-                steps = schedules.steps_to_align(facts.loops, operand, lane, schedule)
+                steps = schedules.steps_to_align(specialisation.loops, operand, lane, schedule)
                 yield from (multiple(step, width) for step in steps)
 
-    def general(self, kernel: Kernel, facts: Facts) -> CudaSchedule:
+    def general(self, kernel: Kernel, specialisation: Specialisation) -> CudaSchedule:
         return cuda_rule.GENERAL
 
     def neighbours(

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from foldry.compiler.reducers import Reducer, pairwise
-from foldry.dtypes import INT32, UINT32, DType
-from foldry.schedules.cuda import WARP, CudaSchedule
+from foldry.compiler.ir.reducers import Reducer, pairwise
+from foldry.core.dtypes import INT32, UINT32, DType
+from foldry.schedules.cuda.preset import WARP, CudaSchedule
 from foldry.targets.cuda.scalars import ScalarEmitter
-from foldry.targets.tir import Array, Int, Value, integer, read, tirx, write
+from foldry.targets.tir.code import Array, Int, Value, integer, read, tirx, write
 
 
 class Team:

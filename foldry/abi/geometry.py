@@ -1,0 +1,94 @@
+"""The one loop form: a kernel's loops for actual arrays, without unit axes, sorted, merged."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from foldry.abi.program import Role
+
+# Loops up to this long may be compiled for their exact extent.
+SHORT = 32
+
+
+class Loop(NamedTuple):
+    role: int
+    extent: int
+    strides: tuple[int, ...]  # of each operand, in elements
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Loops come by role, and within a role from the outermost in. Every role has at least one."""
+
+    loops: tuple[Loop, ...]
+    offsets: tuple[int, ...]  # of each operand's first element, in elements
+    gathered: tuple[tuple[int, ...], ...]  # for each index read from data, each operand's stride
+    alignments: tuple[int, ...] = ()  # of each operand's first element, in bytes
+
+    def of(self, role: int) -> list[int]:
+        return [number for number, loop in enumerate(self.loops) if loop.role == role]
+
+    def count(self, role: int) -> int:
+        return math.prod([extent for each, extent, _ in self.loops if each == role])
+
+    def footprint(self, operand: int) -> int:
+        """How many of the operand's elements the kernel visits."""
+        return math.prod([extent for _, extent, strides in self.loops if strides[operand]])
+
+    # Not cached properties: before Python 3.12 those take a lock that a fork could leave held.
+    @property
+    def roles(self) -> list[int]:
+        return list({loop.role: None for loop in self.loops})
+
+    @property
+    def reach(self) -> int:
+        """A bound on every counter, and on how far any operand moves."""
+        moves = list(map(abs, self.offsets))
+        counts: dict[int, int] = {}
+        for role, extent, strides in self.loops:
+            counts[role] = counts.get(role, 1) * extent
+            moves = [move + extent * abs(step) for move, step in zip(moves, strides, strict=True)]
+        return max(*moves, *counts.values())
+
+    def __str__(self) -> str:
+        """Such as "K2048 R768": kept, reduced and nested loops, as they lie in memory."""
+        main = max(range(len(self.offsets)), key=self.footprint)
+        loops = [loop for loop in self.loops if loop.extent != 1]
+        loops.sort(key=lambda loop: -abs(loop.strides[main]) or -math.inf)
+        return " ".join(f"{'KRN'[min(loop.role, 2)]}{loop.extent}" for loop in loops) or "none"
+
+
+def loop_form(raw: Geometry, itemsizes: Sequence[int]) -> Geometry:
+    """Order the loops for the operands that move the most bytes. Positions have item size 0."""
+    by_weight = sorted(range(len(itemsizes)), key=lambda n: -raw.footprint(n) * itemsizes[n])
+    offsets = list(raw.offsets)
+    loops = []
+    for role, extent, strides in raw.loops:
+        if extent == 1:
+            continue
+        # Arg-reductions count on positions that rise, so a loop that has any keeps its direction.
+        if (
+            min(strides) < 0 < extent
+            and next(strides[n] for n in by_weight if strides[n]) < 0
+            and not any(step and not size for step, size in zip(strides, itemsizes, strict=True))
+        ):
+            offsets = [at + (extent - 1) * step for at, step in zip(offsets, strides, strict=True)]
+            strides = tuple(-stride for stride in strides)
+        loops.append(Loop(role, extent, strides))
+
+    def outer_first(a: Loop, b: Loop) -> int:
+        moved = (n for n in by_weight if a.strides[n] and b.strides[n])
+        return a.role - b.role or next((abs(b.strides[n]) - abs(a.strides[n]) for n in moved), 0)
+
+    merged: list[Loop] = []
+    for loop in sorted(loops, key=functools.cmp_to_key(outer_first)):
+        spanned = tuple([stride * loop.extent for stride in loop.strides])
+        if merged and merged[-1].role == loop.role and merged[-1].strides == spanned:
+            loop = loop._replace(extent=merged.pop().extent * loop.extent)
+        merged.append(loop)
+    for role in {Role.KEPT, *raw.roles} - {loop.role for loop in merged}:
+        merged.append(Loop(int(role), 1, (0,) * len(offsets)))
+    merged.sort(key=lambda loop: loop.role)
+    return Geometry(tuple(merged), tuple(offsets), raw.gathered)

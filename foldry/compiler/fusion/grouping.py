@@ -1,0 +1,258 @@
+"""Graph to kernels: lowers each stored array, then merges those that read the same data."""
+
+import graphlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from foldry.abi.program import Access, Argument, Axis, Index, Program, Role, Scalar, Step
+from foldry.compiler import ir
+from foldry.compiler.fusion import indexing
+from foldry.compiler.fusion.indexing import Counter, Indices
+from foldry.compiler.fusion.lowering import Cut, Lowered, Read, lower
+from foldry.compiler.ir import Node
+from foldry.compiler.ir.graph import Graph
+from foldry.compiler.ir.kernel import Kernel, Place, Store
+from foldry.compiler.passes import fallbacks
+from foldry.core import sizes
+from foldry.core.dtypes import DType
+from foldry.core.spec import Spec
+
+# Past these, spills and compile time cost more than the saved pass over memory.
+MOST_STORES = 16
+MOST_STAGES = 8
+
+
+class Fused(NamedTuple):
+    kernel: Kernel
+    notes: tuple[str, ...]  # why it reads temporaries
+
+
+class _Destination(NamedTuple):
+    buffer: int
+    part: int = 0
+
+
+@dataclass(eq=False)
+class _Job:
+    """One array to store."""
+
+    cut: Cut
+    destination: _Destination
+    lowered: Lowered
+    reads: list[Read]
+
+
+def fuse(graph: Graph) -> tuple[Program, list[Fused]]:
+    nodes = ir.walk(graph.roots)
+    checks = list(dict.fromkeys((n.args[1], n.attr) for n in nodes if n.op == "check"))
+    stored = [*(output.parts for output in graph.outputs), *((flag,) for flag, _ in checks)]
+    first = len(graph.interface.inputs)
+    pending = [
+        (Cut(node), _Destination(buffer, part))
+        for buffer, parts in enumerate(stored, first)
+        for part, node in enumerate(parts)
+    ]
+    homes = dict(pending)
+    depths, barriers = _depths(nodes), _barriers(nodes)
+    temporaries: list[Spec] = []
+    jobs: dict[_Destination, _Job] = {}
+    for cut, destination in pending:  # grows as cuts turn up
+        lowered = lower(cut.node, depths, barriers)
+        reads = [node.attr for node in ir.walk([lowered.value]) if node.op == "load"]
+        jobs[destination] = _Job(cut, destination, lowered, reads)
+        for source, _ in reads:
+            if isinstance(source, Cut) and source not in homes:
+                homes[source] = _Destination(first + len(stored) + len(temporaries))
+                shape = (sizes.product(source.node.shape),) if source.flat else source.node.shape
+                temporaries.append(Spec(shape, source.node.dtype))
+                pending.append((source, homes[source]))
+
+    specs = [x.spec for x in graph.interface.inputs] + [x.spec for x in graph.outputs]
+    paired = {buffer for buffer, spec in enumerate(specs) if spec.dtype.kind == "c"}
+    built = [_Builder(group, homes).build(paired) for group in _sibling_groups(jobs, homes)]
+    program = Program(
+        graph.interface,
+        outputs=tuple(output.spec for output in graph.outputs),
+        flags=tuple(failure for _, failure in checks),
+        temporaries=tuple(temporaries),
+        requirements=tuple(dict.fromkeys(n.attr for n in nodes if n.op == "require")),
+        steps=tuple(step for step, _ in built),
+    )
+    return program, [fused for _, fused in built]
+
+
+def _depths(nodes: Sequence[Node]) -> dict[Node, int]:
+    depths: dict[Node, int] = {}
+    for node in nodes:
+        depths[node] = max((depths[arg] for arg in node.args), default=0) + (node.op == "reduce")
+    return depths
+
+
+def _barriers(nodes: Sequence[Node]) -> dict[Node, str]:
+    """Where to store an array that reductions keep updating, so that inlining stays linear."""
+    users: defaultdict[Node, set[Node]] = defaultdict(set)
+    for node in nodes:
+        for arg in node.args:
+            users[arg].add(node)
+    barriers = {}
+    updates: dict[Node, int] = {}
+    reduced: dict[Node, bool] = {}
+    for node in nodes:
+        reduced[node] = node.op == "reduce" or any(reduced[arg] for arg in node.args)
+        updates[node] = 0
+        if node.op in ir.ELEMENTWISE:
+            before = max((updates[a] for a in node.args if a.shape == node.shape), default=0)
+            updates[node] = before + any(reduced[a] and a.shape != node.shape for a in node.args)
+            if updates[node] >= MOST_STAGES and len(users[node]) > 1:
+                barriers[node] = "a long chain of stages would compute it again in each"
+                updates[node] = 0
+    return barriers
+
+
+def _sibling_groups(
+    jobs: dict[_Destination, _Job], homes: dict[Cut, _Destination]
+) -> list[list[_Job]]:
+    """In an order that can run. Only jobs that are ready together merge, so no cycle can form."""
+    needs = {
+        job: [jobs[homes[source]] for source, _ in job.reads if isinstance(source, Cut)]
+        for job in jobs.values()
+    }
+    sorter = graphlib.TopologicalSorter(needs)
+    sorter.prepare()
+    groups: list[list[_Job]] = []
+    while ready := sorter.get_ready():
+        _align_maps(ready)
+        readers: dict[Any, list[_Job]] = {}
+        for job in ready:
+            keys = _sharing_keys(job)
+            shared = (readers[key] for key in keys if key in readers)
+            group = next((group for group in shared if len(group) < MOST_STORES), [])
+            if not group:
+                groups.append(group)
+            group.append(job)
+            readers.update(dict.fromkeys(keys, group))
+        sorter.done(*ready)
+    return groups
+
+
+def _align_maps(jobs: Sequence[_Job]) -> None:
+    """Let `x + y` share the last pass of `rms_norm(x + y)`, by dividing its loops the same way."""
+    hosts = {
+        (frozenset(job.lowered.kept + job.lowered.reduced), read): job.lowered
+        for job in jobs
+        if job.lowered.per_element
+        for read in job.reads
+    }
+    for job in jobs:
+        lowered, loops = job.lowered, frozenset(job.lowered.kept)
+        host = next((hosts[loops, read] for read in job.reads if (loops, read) in hosts), None)
+        if host and not any(node.op == "reduce" for node in ir.walk([lowered.value])):
+            lowered.kept, lowered.reduced = host.kept, host.reduced
+
+
+def _sharing_keys(job: _Job) -> list[Any]:
+    """Equal for two jobs that have the same loops and walk one array the same way."""
+    kept, reduced = job.lowered.kept, job.lowered.reduced
+    frame = tuple(tuple(loop.extent for loop in loops) for loops in (kept, reduced))
+    numbers: dict[Any, int] = {loop: n for n, loop in enumerate(kept + reduced)}
+    keys = []
+    for source, indices in job.reads:
+        array = source[0] if type(source) is tuple else source  # both parts of a complex input
+        walk = (tuple(numbers.get(c) for c, _ in index.steps) for index in indices)
+        keys.append((frame, array, *walk))
+    return keys
+
+
+class _Builder:
+    """Numbers the loops, operands and scalars of a group, which takes its sizes out of it."""
+
+    def __init__(self, group: list[_Job], homes: dict[Cut, _Destination]) -> None:
+        self.group, self.homes = group, homes
+        kept, reduced = group[0].lowered.kept, group[0].lowered.reduced
+        self.axes = [Axis(loop.extent, Role.KEPT) for loop in kept]
+        self.axes += [Axis(loop.extent, Role.REDUCED) for loop in reduced]
+        self.numbers: dict[Counter, int] = {}
+        self.accesses: dict[Access, int] = {}
+        self.scalars: dict[Node, int] = {}
+
+    def build(self, complex_buffers: set[int]) -> tuple[Step, Fused]:
+        stores = tuple(map(self._store, self.group))
+        gathered = max(-min(c, 0) for a in self.accesses for c in (0, *_counters(a)))
+        step = Step(
+            tuple(self.axes), tuple(self.accesses), tuple(map(_scalar, self.scalars)), gathered
+        )
+        kernel = Kernel(
+            tuple(access.dtype for access in self.accesses),
+            tuple(node.dtype for node in self.scalars),
+            stores,
+            any(access.buffer in complex_buffers for access in self.accesses),
+        )
+        notes = dict.fromkeys(
+            f"{Spec(source.node.shape, source.node.dtype)} is stored: {job.lowered.reasons[source]}"
+            for job in self.group
+            for source, _ in job.reads
+            if isinstance(source, Cut)
+        )
+        return step, Fused(kernel, tuple(notes))
+
+    def _store(self, job: _Job) -> Store:
+        lowered = job.lowered
+        self.numbers.update((loop, n) for n, loop in enumerate(lowered.kept + lowered.reduced))
+        for node in ir.walk([lowered.value]):
+            if node.op == "reduce" and node.attr[1][0] not in self.numbers:
+                role = max(Role.REDUCED, *(axis.role for axis in self.axes)) + 1
+                for loop in node.attr[1]:
+                    self.numbers[loop] = len(self.axes)
+                    self.axes.append(Axis(loop.extent, role))
+        (value,) = ir.rewrite(ir.rewrite([lowered.value], self._numbered), fallbacks.deferred)
+        indices = lowered.indices
+        if job.cut.flat:
+            indices = (indexing.ravel(indices, job.cut.node.shape),)
+        place = self._place(job.destination, value.dtype, indices, written=True)
+        return Store(place, value, lowered.per_element)
+
+    def _numbered(self, node: Node) -> Node:
+        attr: Any
+        match node.op:
+            case "load" | "position":
+                source, indices = node.attr
+                home = self.homes[source] if isinstance(source, Cut) else source
+                attr = self._place(home, node.dtype, indices, written=False)
+            case "reduce":
+                reducer, loops = node.attr
+                attr = (reducer, int(self.axes[self.numbers[loops[0]]].role))
+            case "literal" | "size" | "scalar":
+                number = self.scalars.setdefault(node, len(self.scalars))
+                return Node("param", (), node.dtype, (), number)
+            case _:
+                return node
+        return Node(node.op, node.args, node.dtype, (), attr)
+
+    def _place(
+        self, home: tuple[int, int] | None, dtype: DType, indices: Indices, written: bool
+    ) -> Place:
+        gathered: dict[Node, int] = {}
+
+        def number(counter: Counter | Node) -> int:
+            if isinstance(counter, Counter):
+                return self.numbers[counter]
+            return gathered.setdefault(counter, -1 - len(gathered))
+
+        numbered = tuple(
+            Index(tuple((number(counter), step) for counter, step in steps), offset)
+            for steps, offset in indices
+        )
+        buffer, part = home or (None, 0)
+        access = Access(buffer, dtype, numbered, part, written)
+        return Place(self.accesses.setdefault(access, len(self.accesses)))
+
+
+def _counters(access: Access) -> list[int]:
+    return [counter for index in access.indices for counter, _ in index.steps]
+
+
+def _scalar(node: Node) -> Scalar:
+    value: Scalar = Argument(node.attr) if node.op == "scalar" else node.attr
+    return value

@@ -1,0 +1,140 @@
+"""Runs a graph in NumPy, one whole array at a time: the meaning that kernels are tested against."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from foldry.compiler import ir
+from foldry.compiler.ir import Node
+from foldry.compiler.ir.graph import Graph
+from foldry.core import sizes
+from foldry.core.dtypes import FLOAT32, FLOAT64, HALVES, DType, is_time
+from foldry.core.sizes import Symbolic
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative,
+    "max": np.maximum, "min": np.minimum, "lt": np.less, "le": np.less_equal, "eq": np.equal,
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert,
+    "shl": np.left_shift, "shr": np.right_shift, "select": np.where, "rare": np.where,
+    "fallback": np.where, "rem": np.fmod,
+    "quot": lambda a, b: (a - np.fmod(a, b)) // b,
+    "fma": lambda a, b, c: a.astype(np.longdouble) * b + c,
+    "erf": np.vectorize(math.erf, otypes=[float]),
+    "erfc": np.vectorize(math.erfc, otypes=[float]),
+    "cast": lambda x: x,
+}  # fmt: skip
+
+
+def run(graph: Graph, inputs: Sequence[Any], *, wide: bool = False) -> list[Any]:
+    """The graph's outputs for its flat inputs. `wide` computes float32 in float64 throughout."""
+    arrays = [np.asarray(x) for x in (*inputs, *graph.captured)]
+    named = {
+        str(size): actual
+        for expected, array in zip(graph.interface.inputs, arrays, strict=True)
+        for size, actual in zip(expected.spec.shape, array.shape, strict=True)
+        if isinstance(size, Symbolic)
+    }
+    values = iter(Evaluator(arrays, named, wide).evaluate(graph.roots, {}))
+    results = []
+    for output in graph.outputs:
+        result = np.array(next(values))
+        if len(output.parts) == 2:
+            result = result.astype(np.result_type(result, np.complex64))
+            result.imag = next(values)
+        results.append(result.view(output.spec.dtype) if is_time(output.spec.dtype) else result)
+    return results
+
+
+def evaluate(roots: Sequence[Node], variables: Mapping[Node, Any]) -> list[Any]:
+    """Elementwise expressions over variables, each bound to an array."""
+    return Evaluator([], {}, wide=False).evaluate(roots, variables)
+
+
+class Evaluator:
+    def __init__(self, arrays: Sequence[Any], named: Mapping[str, int], wide: bool) -> None:
+        self.arrays, self.named, self.wide = arrays, named, wide
+
+    def evaluate(self, roots: Sequence[Node], known: Mapping[Node, Any]) -> list[Any]:
+        values = dict(known)
+        with np.errstate(all="ignore"):
+            for node in ir.walk(roots):
+                if node not in values:
+                    value = self.compute(node, [values[arg] for arg in node.args])
+                    values[node] = value if node.op == "reduce" else self._typed(node, value)
+        return [values[root] for root in roots]
+
+    def held_as(self, dtype: DType) -> DType:
+        return FLOAT64 if self.wide and dtype == FLOAT32 else dtype
+
+    def _typed(self, node: Node, value: Any) -> Any:
+        return np.asarray(value).astype(self.held_as(node.dtype), copy=False)
+
+    def _size(self, size: sizes.Size) -> int:
+        return int(sizes.evaluate(size, self.named))
+
+    def compute(self, node: Node, args: list[Any]) -> Any:
+        shape = tuple(map(self._size, node.shape))
+        match node.op:
+            case "input":
+                array = self.arrays[node.attr[0]]
+                return (array.real, array.imag)[node.attr[1]] if array.dtype.kind == "c" else array
+            case "scalar":
+                return self.arrays[node.attr]
+            case "const" | "literal":
+                return ir.value_of(node)
+            case "size":
+                return self._size(node.attr)
+            case "position":
+                spanned = [size if axis in node.attr else 1 for axis, size in enumerate(shape)]
+                return np.broadcast_to(np.arange(math.prod(spanned)).reshape(spanned), shape)
+            case "view":
+                if 0 in shape:
+                    return np.empty(shape)
+                grid = np.indices(shape, sparse=True)
+                indices = tuple(
+                    self._size(start) + (0 if axis is None else step * grid[axis])
+                    for axis, start, step in node.attr
+                )
+                return np.broadcast_to(args[0][indices], shape)
+            case "reshape":
+                return args[0].reshape(shape)
+            case "gather":
+                return args[0][tuple(args[1:])]
+            case "require":
+                if self._size(node.attr[0]) < 0:
+                    raise node.attr[1].exception()
+                return args[0]
+            case "check":
+                if args[1].any():
+                    raise node.attr.exception()
+                return args[0]
+            case "reduce":
+                return self._reduce(node, args, shape)
+            case "part":
+                return args[0][node.attr]
+            case "bitcast":
+                return args[0].astype(node.args[0].dtype).view(node.dtype)
+            case "cast" if node.dtype in HALVES or args[0].dtype in HALVES:
+                return args[0].astype(FLOAT64)
+        name = node.attr if node.op == "libm" else node.op
+        return (_ELEMENTWISE.get(name) or getattr(np, name))(*args)
+
+    def _reduce(self, node: Node, fields: list[Any], shape: tuple[int, ...]) -> list[Any]:
+        """Halve along the reduced axes, with nothing but the reducer's identity and combine."""
+        reducer, axes = node.attr
+        types = [field.dtype for field in node.args]
+        a, b = ([ir.variable((side, i), t) for i, t in enumerate(types)] for side in "ab")
+        combined = reducer.combine(tuple(a), tuple(b))
+        count = math.prod(fields[0].shape[axis] for axis in axes)
+        state = []
+        for field, nothing in zip(fields, reducer.identity(types), strict=True):
+            rows = np.full((1 << count.bit_length(), *shape), nothing, field.dtype)
+            rows[:count] = np.moveaxis(field, axes, range(len(axes))).reshape(count, *shape)
+            state.append(rows)
+        while len(state[0]) > 1:
+            halves = [rows[start::2] for start in (0, 1) for rows in state]
+            merged = self.evaluate(combined, dict(zip(a + b, halves, strict=True)))
+            state = [np.broadcast_to(rows, halves[0].shape) for rows in merged]
+        return [rows[0] for rows in state]

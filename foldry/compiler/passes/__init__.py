@@ -1,0 +1,1 @@
+"""Rewrites of a kernel that a schedule or a target selects."""

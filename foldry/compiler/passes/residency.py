@@ -1,0 +1,102 @@
+"""Keeps a row of costly values for the stages after the one that computes them.
+
+total = sum(exp(x[j]));  out[j] = exp(x[j]) / total
+total = sum(keep(row[j], exp(x[j])));  out[j] = recall(row[j]) / total
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from foldry.abi.program import Role
+from foldry.compiler import ir
+from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir.kernel import Place, Store, is_stage_result, stages
+from foldry.compiler.ir.nest import Nest, Operand
+from foldry.core import sizes
+from foldry.core.sizes import Size, symbol
+
+SCRATCH = "scratch"
+FIRST_COLUMN = "first_column"  # of the strip that is resident
+_LINE_ELEMENTS = 16
+
+
+def _is_costly(node: Node) -> bool:
+    is_nested = node.op == "part" and not is_stage_result(node)
+    return is_nested or node.op in ir.FUNCTIONS or node.op == "fallback"
+
+
+def worth_keeping(stores: tuple[Store, ...], varies: Callable[[Node], bool]) -> dict[Node, Node]:
+    """Each costly value that a later pass needs again, with the fold that computes it first."""
+    first_fold: dict[Node, Node] = {}
+    kept = {}
+    mapped = tuple(store.value for store in stores if store.per_element)
+    for folds in [*stages(store.value for store in stores), []]:
+        earlier = dict(first_fold)
+
+        def stop(node: Node, earlier: dict[Node, Node] = earlier) -> bool:
+            return node in earlier or node.op in ("part", "fallback")
+
+        readers: Sequence[Node | None] = folds  # None stands for the last pass, which only stores
+        for fold in readers or [None]:
+            for node in ir.walk(fold.args if fold else mapped, stop):
+                if node in earlier:
+                    kept[node] = earlier[node]
+                elif fold and _is_costly(node) and varies(node):
+                    first_fold.setdefault(node, fold)
+    return kept
+
+
+def row_room(room: int, rows: int) -> int:
+    """Each row's share of the bytes, which holds a whole `row_pitch` of any type."""
+    return room // rows // (8 * _LINE_ELEMENTS) * 8 * _LINE_ELEMENTS
+
+
+def row_pitch(length: Size) -> Size:
+    """The elements from one row to the next, when several are kept side by side."""
+    return sizes.ceil_divide(length, _LINE_ELEMENTS) * _LINE_ELEMENTS
+
+
+def for_row(nest: Nest, roots: Sequence[Node], row: int) -> tuple[Node, ...]:
+    """The same expressions, with the scratch memory of that one among such rows."""
+    start = row_pitch(nest.loops[nest.of(Role.REDUCED)[-1]].extent) * row
+
+    def rule(node: Node) -> Node:
+        if node.op not in ("keep", "recall"):
+            return node
+        return Node(node.op, node.args, node.dtype, (), Place(node.attr.operand, start))
+
+    return ir.rewrite(roots, rule)
+
+
+def keep_rows(nest: Nest, room: int, lane: int, columns: int) -> Nest:
+    """For a nest with one reduced loop, whose rows share `room` bytes at the address SCRATCH.
+
+    More than one of `columns` are kept side by side, along the loop `lane`.
+    """
+    (loop,) = nest.of(Role.REDUCED)
+    kept = worth_keeping(nest.stores, lambda node: loop in nest.free(node))
+    steps: dict[int, int] = {loop: columns}
+    offset: Size = 0
+    if columns > 1:
+        steps[lane], offset = 1, -symbol(FIRST_COLUMN)
+    strides = tuple(steps.get(number, 0) for number in range(len(nest.loops)))
+    starts = (symbol(SCRATCH) + n * row_room(room, len(kept)) for n in range(len(kept)))
+    rows = [Operand(node.dtype, start, strides) for node, start in zip(kept, starts, strict=True)]
+    places = {node: Place(len(nest.operands) + n, offset) for n, node in enumerate(kept)}
+
+    known: dict[Node, Node] = {}
+    for folds in stages(nest.values):
+        finished: dict[Node, Node] = {}
+        for fold in folds:
+            own = [node for node in ir.walk(fold.args, is_stage_result) if kept.get(node) is fold]
+            keeping = dict(known)
+            for node in own:
+                (value,) = ir.substitute([node], keeping)
+                keeping[node] = Node("keep", (value,), node.dtype, (), places[node])
+            parts = graph.parts(fold.with_args(ir.substitute(fold.args, keeping)))
+            finished.update(zip(graph.parts(fold), parts, strict=True))
+            # The operand of a recall is there only to order it after the fold that keeps it.
+            finished.update((x, Node("recall", parts[:1], x.dtype, (), places[x])) for x in own)
+        known |= finished
+    resident = dataclasses.replace(nest, operands=(*nest.operands, *rows))
+    return resident.with_values(ir.substitute(nest.values, known))

@@ -1,0 +1,1 @@
+"""Types, errors, sizes and trees, which every layer shares."""

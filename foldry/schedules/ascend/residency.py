@@ -1,0 +1,100 @@
+"""Which loads of a pass stay in the Unified Buffer, and how much of it they get."""
+
+from dataclasses import dataclass
+
+from foldry.abi.program import Role
+from foldry.compiler import ir
+from foldry.compiler.ir import Node
+from foldry.compiler.ir.kernel import stages
+from foldry.compiler.ir.nest import Nest
+from foldry.core import sizes
+from foldry.core.sizes import Size
+from foldry.runtime.ascend.products import Product
+from foldry.runtime.ascend.tiling import LEAST_STEPS
+from foldry.schedules.ascend.preset import AscendSchedule, Tiled, kept_order
+
+
+@dataclass(frozen=True)
+class Staying:
+    loads: list[Node]
+    room: int  # for each, in elements
+
+    @staticmethod
+    def sharing(loads: list[Node], nbytes: int) -> "Staying":
+        itemsizes = sum(load.dtype.itemsize for load in loads)
+        return Staying(loads, itemsizes and nbytes // itemsizes // LEAST_STEPS * LEAST_STEPS)
+
+
+def resident(nest: Nest, schedule: AscendSchedule, product: Product) -> Staying:
+    """The loads of several stages or of every row. The rule sees that they fit."""
+    if schedule.rows != "resident":
+        return Staying([], 0)
+    values = nest.values
+    reduced, kept = set(nest.of(Role.REDUCED)), set(nest.of(Role.KEPT))
+    sweeps = [[arg for fold in folds for arg in fold.args] for folds in stages(values)]
+    sweeps.append([v for v, store in zip(values, nest.stores, strict=True) if store.per_element])
+
+    def stage_result(node: Node) -> bool:
+        return node.op == "reduce" and bool(node.attr[1] == Role.REDUCED)
+
+    loads = [n for roots in sweeps for n in ir.walk(roots, stage_result) if n.op == "load"]
+    staying = [
+        load
+        for load in dict.fromkeys(loads)
+        if not load.args
+        and (moves := nest.free(load)) & reduced
+        and moves <= reduced | kept
+        and (loads.count(load) > 1 or not (moves & kept or schedule.long_rows))
+    ]
+    return Staying.sharing(staying, product.buffer_bytes * (3 if schedule.long_rows else 2) // 4)
+
+
+def cached(nest: Nest, tiled: Tiled, schedule: AscendSchedule, product: Product) -> Staying:
+    """The other loads that a core meets again. As much of them stays as there is room for."""
+    rows = resident(nest, schedule, product).loads
+    kept, reduced = (set(nest.of(role)) for role in Role)
+    folds = [n for n in ir.walk(nest.values) if n.op == "reduce" and n.attr[1] > Role.REDUCED]
+    in_each_tile = set(ir.walk(fold for fold in folds if nest.free(fold) & reduced))
+    fastest = kept_order(nest, tiled)[-1]
+
+    def is_met_again(load: Node) -> bool:
+        moves = moving(nest, load)
+        nested = bool(moves - kept - reduced)
+        if not (schedule.nested if nested else schedule.broadcasts != "reloaded"):
+            return False
+        if moves & reduced or (nested and load in in_each_tile):
+            return fastest not in moves or bool(reduced - moves)
+        # Next to a reduction's tiles, one value a lane is not worth its room.
+        return fastest not in moves and (nested or not reduced)
+
+    loads = [
+        load
+        for load in ir.walk(nest.values)
+        if load.op == "load"
+        and not load.args
+        and load not in rows
+        and nest.free(load) & {tiled.lane, tiled.step}
+        and is_met_again(load)
+    ]
+    return Staying.sharing(loads, product.buffer_bytes // (8 if rows else 2))
+
+
+def blocked(nest: Nest, tiled: Tiled, schedule: AscendSchedule) -> Tiled:
+    """With a kept loop inside the lanes, if each of its steps finds the same tile of some load."""
+    kept = nest.of(Role.KEPT)
+    loads = (moving(nest, node) for node in ir.walk(nest.values) if node.op == "load")
+    whole = [x for x in loads if tiled.lane in x and (tiled.step is None or x.difference(kept))]
+    still = [loop for loop in kept_order(nest, tiled) if any(loop not in x for x in whole)]
+    return tiled._replace(inner=still[-1]) if still and schedule.broadcasts == "blocked" else tiled
+
+
+def moving(nest: Nest, load: Node) -> frozenset[int]:
+    """The loops along which it changes. Whatever follows a split loop follows its chunks too."""
+    loops, window = nest.free(load), nest.window
+    return loops | {window.chunks} if window and window.loop in loops else loops
+
+
+def depth(nest: Nest, load: Node, extents: dict[int, Size]) -> Size:
+    """Its elements for one lane, if some of the loops have these extents."""
+    loops = nest.free(load).difference(nest.of(Role.KEPT))
+    return sizes.product(extents.get(n, nest.loops[n].extent) for n in loops)

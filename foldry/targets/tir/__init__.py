@@ -1,0 +1,1 @@
+"""What the targets that stand on TVM share."""
