@@ -60,6 +60,21 @@ class Geometry:
         return " ".join(f"{'KRN'[min(loop.role, 2)]}{loop.extent}" for loop in loops) or "none"
 
 
+def loop_names(roles: Sequence[int]) -> tuple[str, ...]:
+    """Name the loops that have these roles: i if kept, r if reduced and n if nested.
+
+    The innermost of each kind has the bare letter, and those around it count outwards: i, i1, i2.
+    Of two nested reductions, the inner one has the lower role.
+    """
+    names = [""] * len(roles)
+    named = {"i": 0, "r": 0, "n": 0}
+    for number in sorted(range(len(roles)), key=lambda n: (roles[n], -n)):
+        letter = "irn"[min(roles[number], 2)]
+        names[number] = f"{letter}{named[letter] or ''}"
+        named[letter] += 1
+    return tuple(names)
+
+
 def loop_form(raw: Geometry, itemsizes: Sequence[int]) -> Geometry:
     """Order the loops for the operands that move the most bytes. Positions have item size 0."""
     by_weight = sorted(range(len(itemsizes)), key=lambda n: -raw.footprint(n) * itemsizes[n])
