@@ -8,12 +8,12 @@ from typing import Any
 
 from foldry.abi.program import Program, Step
 from foldry.compiler import ir
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.core.spec import Spec
 from foldry.pipeline import FusedKernel
 from foldry.runtime.module import Module
 
-_UNSHOWN = ("const", "param", "part", "cast", "bitcast")
+_UNSHOWN = (Op.CONST, Op.PARAM, Op.PART, Op.CAST, Op.BITCAST)
 _COLOURS = {"array": "#dbe9f6", "reduce": "#f9c784", "elementwise": "white"}
 _MOST_BOXES = 400
 
@@ -99,12 +99,12 @@ def _operations(
     operations: dict[Hashable, _Box] = {}
     for node in ir.walk(kernel.kernel.values):
         sources = list(dict.fromkeys(box for arg in node.args for box in shown[arg]))
-        if node.op in ("load", "position"):
-            buffer = step.accesses[node.attr.operand].buffer
+        if node.op in (Op.LOAD, Op.POSITION):
+            buffer = step.accesses[node.place.operand].buffer
             sources += [] if buffer is None else [arrays[buffer]]
         elif node.op not in _UNSHOWN and sources:
-            folds = node.op == "reduce"
-            label = node.attr[0].name if folds else node.attr if node.op == "libm" else node.op
+            folds = node.op is Op.REDUCE
+            label = node.reducer.name if folds else node.name if node.op is Op.LIBM else node.op
             row = max(top, *(source.row + 1 for source in sources))
             operations[node] = _Box(label, "reduce" if folds else "elementwise", sources, row)
             sources = [operations[node]]

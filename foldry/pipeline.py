@@ -13,6 +13,7 @@ from foldry.abi.program import Step
 from foldry.abi.variant import Binary, Specialisation
 from foldry.compiler import ir
 from foldry.compiler.fusion.grouping import Fused, fuse
+from foldry.compiler.ir import Op
 from foldry.compiler.ir.graph import Graph
 from foldry.compiler.ir.kernel import Kernel, stages
 from foldry.core.errors import unsupported
@@ -147,9 +148,9 @@ class FusedKernel:
         kernel = self.kernel
         nodes = ir.walk(kernel.values)
         outermost = stages(kernel.values)
-        steps = [" + ".join(_counted([fold.attr[0].name for fold in folds])) for folds in outermost]
+        steps = [" + ".join(_counted([fold.reducer.name for fold in folds])) for folds in outermost]
         steps += ["map"] * (any(store.per_element for store in kernel.stores) or not steps)
-        nested = [n.attr[0].name for n in nodes if n.op == "reduce" and n.attr[1] > 1]
+        nested = [n.reducer.name for n in nodes if n.op is Op.REDUCE and n.role > 1]
         return ", then ".join(steps) + "".join(f", over a nested {n}" for n in _counted(nested))
 
     def explain(self) -> str:

@@ -4,14 +4,14 @@ import functools
 from dataclasses import dataclass, replace
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.kernel import Kernel, is_stage_result, stages
 from foldry.compiler.passes import fallbacks, one_pass, residency, searching
 from foldry.compiler.passes.accumulation import accumulation, total_types
 from foldry.core.dtypes import BOOL, HALVES
 
-_FREE = ("const", "param", "part", "bitcast")
-_INSTRUCTIONS = {"div": 4, "sqrt": 6, "quot": 40, "rem": 40, "pow": 60, "exp": 14}
+_FREE = (Op.CONST, Op.PARAM, Op.PART, Op.BITCAST)
+_INSTRUCTIONS = {Op.DIV: 4, Op.SQRT: 6, Op.QUOT: 40, Op.REM: 40, Op.POW: 60, Op.EXP: 14}
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,12 @@ class Profile:
 
 def instructions(nodes: list[Node]) -> int:
     """A rough count, for one evaluation of each, less what only the rows in doubt evaluate."""
-    if any(node.op == "fallback" for node in nodes):
+    if any(node.op is Op.FALLBACK for node in nodes):
         operands = {arg for node in nodes for arg in node.args}
         nodes = ir.walk(fallbacks.always_quick([node for node in nodes if node not in operands]))
     return sum(
         _INSTRUCTIONS.get(node.op, 30 if node.op in ir.FUNCTIONS else 1)
-        + (node.op == "reduce") * 2 * (len(node.args) - 1)
+        + (node.op is Op.REDUCE) * 2 * (len(node.args) - 1)
         for node in nodes
         if node.op not in _FREE
     )
@@ -61,8 +61,10 @@ def profile(kernel: Kernel) -> Profile:
     mapped = [store.value for store in kernel.stores if store.per_element or not folds]
     elements = [field for fold in folds for field in accumulation(fold, 1, 1).element]
     hot = ir.walk([*elements, *mapped], is_stage_result)
-    hot = [node for node in hot if node.op not in ("const", "param") and not is_stage_result(node)]
-    loads = [node for node in hot if node.op == "load"]
+    hot = [
+        node for node in hot if node.op not in (Op.CONST, Op.PARAM) and not is_stage_result(node)
+    ]
+    loads = [node for node in hot if node.op is Op.LOAD]
     merged = stages(one_pass.merge_stages(kernel.values)) if len(passes) > 1 else passes
     states = [dtype for folds in merged for fold in folds for dtype in total_types(fold)]
     kept = residency.worth_keeping(kernel.stores, _varies)
@@ -80,18 +82,18 @@ def profile(kernel: Kernel) -> Profile:
         kept_itemsize=max((node.dtype.itemsize for node in kept), default=1),
         searches=searching.has_search(kernel.stores),
         stops_early=searching.may_stop_early(kernel.stores),
-        search_bytes=_lane_bytes([node for node in hot if node.op != "position"]),
+        search_bytes=_lane_bytes([node for node in hot if node.op is not Op.POSITION]),
         size=instructions(ir.walk(kernel.values)),
     )
 
 
 def _lane_bytes(hot: list[Node]) -> int:
     """The widest type up to 4 bytes, or 8 if every operand is that wide."""
-    if {node.dtype.itemsize for node in hot if node.op == "load"} == {8}:
+    if {node.dtype.itemsize for node in hot if node.op is Op.LOAD} == {8}:
         return 8
     widths = (4 if n.dtype in HALVES else n.dtype.itemsize for n in hot if n.dtype != BOOL)
     return min(max(widths, default=1), 4)
 
 
 def _varies(node: Node) -> bool:
-    return any(each.op in ("load", "position") for each in ir.walk([node], is_stage_result))
+    return any(each.op in (Op.LOAD, Op.POSITION) for each in ir.walk([node], is_stage_result))

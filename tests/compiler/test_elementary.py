@@ -16,7 +16,7 @@ from ulps import (
 )
 
 from foldry.compiler import elementary, ir
-from foldry.compiler.ir import reference
+from foldry.compiler.ir import Op, reference
 from foldry.core.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES, UINT16
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -28,7 +28,7 @@ both_halves = pytest.mark.parametrize("half", HALVES, ids=str)
 
 
 def unfuse(node):
-    return node.args[0] * node.args[1] + node.args[2] if node.op == "fma" else node
+    return node.args[0] * node.args[1] + node.args[2] if node.op is Op.FMA else node
 
 
 def evaluate(build, *arrays, fused=True):
@@ -38,7 +38,7 @@ def evaluate(build, *arrays, fused=True):
 
 
 def compute(op, *arrays, fused):
-    return evaluate(lambda *args: elementary.expand(op, *args), *arrays, fused=fused)
+    return evaluate(lambda *args: elementary.expand(Op(op), *args), *arrays, fused=fused)
 
 
 @every_function
@@ -54,23 +54,23 @@ def test_error_is_bounded_everywhere(op, dtype):
 @every_function
 @both_types
 def test_only_primitives_remain_and_libm_is_rare(op, dtype):
-    root = elementary.expand(op, *(ir.variable(i, dtype) for i in range(1 + (op in BINARY))))
+    root = elementary.expand(Op(op), *(ir.variable(i, dtype) for i in range(1 + (op in BINARY))))
     assert root.dtype == dtype
-    assert {node.op for node in ir.walk([root])} <= ir.PRIMITIVES | {"const", "variable"}
+    assert {node.op for node in ir.walk([root])} <= ir.PRIMITIVES | {Op.CONST, Op.VARIABLE}
     assert "libm" not in usual_operations(root)
 
 
 def usual_operations(root):
     def skip_seldom(node):
-        return node.with_args(node.args[i] for i in (0, 2, 2)) if node.op == "rare" else node
+        return node.with_args(node.args[i] for i in (0, 2, 2)) if node.op is Op.RARE else node
 
     nodes = ir.walk(ir.rewrite([root], skip_seldom))
-    return [node.op for node in nodes if node.op not in ("const", "variable", "bitcast")]
+    return [node.op for node in nodes if node.op not in (Op.CONST, Op.VARIABLE, Op.BITCAST)]
 
 
 def test_float32_exp_stays_short():
     # 12 instructions, where a comparison and its select make one, and the test for a large x.
-    assert len(usual_operations(elementary.expand("exp", ir.variable("x", FLOAT32)))) <= 15
+    assert len(usual_operations(elementary.expand(Op.EXP, ir.variable("x", FLOAT32)))) <= 15
 
 
 @both_types
@@ -79,7 +79,7 @@ def test_exp_of_a_masked_score_meets_no_subnormal_and_no_branch(dtype, fused):
     x = ir.variable("x", dtype)
     lowest = np.log(float(np.finfo(dtype).smallest_subnormal)) - 2
     scores = np.array([lowest, 2 * lowest, -1e9, np.finfo(dtype).min, -np.inf], dtype)
-    (root,) = ir.rewrite([elementary.expand("exp", x)], (lambda node: node) if fused else unfuse)
+    (root,) = ir.rewrite([elementary.expand(Op.EXP, x)], (lambda node: node) if fused else unfuse)
     condition, _, usual = root.args
     assert not reference.evaluate([condition], {x: scores})[0].any()
     for values in reference.evaluate(ir.walk([usual]), {x: scores}):

@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from foldry.compiler import ir
-from foldry.compiler.ir import reference
+from foldry.compiler.ir import Op, reference
 from foldry.compiler.ir.reducers import PRODUCT, ArgExtreme
 from foldry.compiler.ir.scaled import FlushedProduct
 from foldry.compiler.passes import fallbacks
@@ -23,9 +23,9 @@ from foldry.core import dtypes, trees
 FLOAT32_SUM_ERROR = 2e-6  # of the sum of magnitudes
 FUNCTION_ULPS = 4
 
-_MOVES = ("view", "reshape", "gather")
-_NEVER_UNDERFLOW = ("add", "sub", "neg", "abs", "max", "min", "select", "rare", "copysign")
-_NEVER_ROUND = ("neg", "abs", "max", "min", "select", "rare", "copysign", "part")
+_MOVES = (Op.VIEW, Op.RESHAPE, Op.GATHER)
+_NEVER_UNDERFLOW = (Op.ADD, Op.SUB, Op.NEG, Op.ABS, Op.MAX, Op.MIN, Op.SELECT, Op.RARE, Op.COPYSIGN)
+_NEVER_ROUND = (Op.NEG, Op.ABS, Op.MAX, Op.MIN, Op.SELECT, Op.RARE, Op.COPYSIGN, Op.PART)
 
 
 class Bounded(NamedTuple):
@@ -42,22 +42,22 @@ class _Oracle(reference.Evaluator):
         return self.precise if dtype in dtypes.FLOATS else dtype
 
     def bounded(self, node, args):
-        if node.op == "reduce":
+        if node.op is Op.REDUCE:
             return self._fold(node, args)
-        if node.op == "part":
-            return args[0][node.attr]
+        if node.op is Op.PART:
+            return args[0][node.field]
         values = [arg.value for arg in args]
         value = self._value(node, values)
-        if node.op in ("require", "check"):
+        if node.op in (Op.REQUIRE, Op.CHECK):
             return args[0]
         if node.op in _MOVES:
             error = self.compute(node, [args[0].error, *values[1:]])
             unsure = functools.reduce(np.add, (index.error for index in args[1:]), 0)
             return Bounded(value, np.asarray(error + unsure))
         error = self._carried(node, args, value)
-        if node.op in ("select", "rare") and args[0].error.any():
+        if node.op in (Op.SELECT, Op.RARE) and args[0].error.any():
             error = error + np.where(args[0].error > 0, args[1].error + args[2].error, 0)
-        elif node.op in ("select", "rare"):
+        elif node.op in (Op.SELECT, Op.RARE):
             error = np.where(values[0], args[1].error, args[2].error)
         if node.dtype not in dtypes.FLOATS:
             return Bounded(value, np.where(error > 0, np.inf, 0))
@@ -66,7 +66,7 @@ class _Oracle(reference.Evaluator):
         return _in_range(value, error, node.dtype)
 
     def _value(self, node, values):
-        value = values[0] if node.op == "cast" else self.compute(node, values)
+        value = values[0] if node.op is Op.CAST else self.compute(node, values)
         return np.asarray(value).astype(self.held_as(node.dtype))
 
     def _carried(self, node, args, value):
@@ -75,18 +75,18 @@ class _Oracle(reference.Evaluator):
         if not any(arg.error.any() for arg in args):
             return worst
         # Most functions turn or jump only at zero, and an equality at its other operand.
-        turns = [arg.value for arg in args[::-1]] if node.op == "eq" else [0] * len(args)
+        turns = [arg.value for arg in args[::-1]] if node.op is Op.EQ else [0] * len(args)
         for moved in itertools.product(*map(_nearby, args, turns)):
             worst = np.maximum(worst, _distance(self._value(node, list(moved)), value))
-        if node.op in ("sin", "cos", "tan"):
+        if node.op in (Op.SIN, Op.COS, Op.TAN):
             worst = np.where(args[0].error > 0.01, np.inf, worst)  # it may have turned in between
         for x, error in args:
-            if x.dtype != bool and node.op not in ("select", "rare"):
+            if x.dtype != bool and node.op not in (Op.SELECT, Op.RARE):
                 worst = np.where(error == np.inf, np.inf, worst)
         return worst
 
     def _fold(self, node, fields):
-        reducer, axes = node.attr
+        reducer, axes = node.reducer, node.axes
         state = self.compute(node, [field.value for field in fields])
         count = math.prod(fields[0].value.shape[axis] for axis in axes)
 
@@ -110,8 +110,8 @@ class _Oracle(reference.Evaluator):
         results = []
         for value, field, (x, error) in zip(state, reducer.combine(a, b), fields, strict=True):
             steps = ir.walk([field])
-            sources = {step.attr[1] for step in steps if step.op == "variable"}
-            if all(step.op in ("variable", "max", "min") for step in steps):
+            sources = {step.name[1] for step in steps if step.op is Op.VARIABLE}
+            if all(step.op in (Op.VARIABLE, Op.MAX, Op.MIN) for step in steps):
                 errors = (worst(fields[n].error) for n in sources)
                 results.append(Bounded(value, functools.reduce(np.maximum, errors)))
                 continue
@@ -148,7 +148,7 @@ def _distance(a, b):
 
 def _rounding(node, value, carried):
     info = ml_dtypes.finfo(node.dtype)
-    is_function = node.op in ir.FUNCTIONS or node.op == "libm"
+    is_function = node.op in ir.FUNCTIONS or node.op is Op.LIBM
     ulps = FUNCTION_ULPS + 0.5 if is_function else 0.501
     error = ulps * float(info.eps) * (abs(value) + carried)
     if node.op not in _NEVER_UNDERFLOW:
@@ -169,8 +169,8 @@ def _in_range(value, error, dtype):
 
 def _unflushed(node):
     """Extended precision has the range that a real product's fallback makes up for."""
-    if node.op == "reduce" and node.attr[0] == FlushedProduct() and len(node.args) == 1:
-        return ir.Node("reduce", node.args, node.dtype, node.shape, (PRODUCT, node.attr[1]))
+    if node.op is Op.REDUCE and node.reducer == FlushedProduct() and len(node.args) == 1:
+        return ir.Node(Op.REDUCE, node.args, node.dtype, node.shape, (PRODUCT, node.axes))
     return node
 
 

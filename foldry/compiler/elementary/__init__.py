@@ -13,19 +13,20 @@ from foldry.compiler.elementary.halves import narrow, round_to_odd, widen
 from foldry.compiler.elementary.logarithm import acosh, asinh, atanh, log, log1p, log2, log10
 from foldry.compiler.elementary.powers import power
 from foldry.compiler.elementary.trigonometric import acos, asin, atan, atan2, cos, sin, tan
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 
 __all__ = ["exp", "expand", "narrow", "round_to_odd", "widen"]
 
-_SPELLINGS: dict[str, Callable[..., Node]] = {
-    "exp": exp, "exp2": exp2, "expm1": expm1, "erf": erf, "erfc": erfc,
-    "log": log, "log2": log2, "log10": log10, "log1p": log1p,
-    "pow": power, "cbrt": cbrt, "hypot": hypot, "fmod": fmod, "copysign": copysign,
-    "sin": sin, "cos": cos, "tan": tan, "asin": asin, "acos": acos, "atan": atan, "atan2": atan2,
-    "sinh": sinh, "cosh": cosh, "tanh": tanh, "asinh": asinh, "acosh": acosh, "atanh": atanh,
+_SPELLINGS: dict[Op, Callable[..., Node]] = {
+    Op.EXP: exp, Op.EXP2: exp2, Op.EXPM1: expm1, Op.ERF: erf, Op.ERFC: erfc,
+    Op.LOG: log, Op.LOG2: log2, Op.LOG10: log10, Op.LOG1P: log1p,
+    Op.POW: power, Op.CBRT: cbrt, Op.HYPOT: hypot, Op.FMOD: fmod, Op.COPYSIGN: copysign,
+    Op.SIN: sin, Op.COS: cos, Op.TAN: tan, Op.ASIN: asin, Op.ACOS: acos, Op.ATAN: atan,
+    Op.ATAN2: atan2, Op.SINH: sinh, Op.COSH: cosh, Op.TANH: tanh,
+    Op.ASINH: asinh, Op.ACOSH: acosh, Op.ATANH: atanh,
 }  # fmt: skip
 
 
-def expand(op: str, *args: Node) -> Node:
+def expand(op: Op, *args: Node) -> Node:
     """One of `ir.FUNCTIONS`, applied to float32 or float64 operands, in primitives alone."""
     return _SPELLINGS[op](*args)

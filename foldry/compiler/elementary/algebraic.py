@@ -14,7 +14,7 @@ from foldry.compiler.elementary.floats import (
     with_sign_of,
 )
 from foldry.compiler.elementary.logarithm import split
-from foldry.compiler.ir import Node, cast, equal, fma, rare, select
+from foldry.compiler.ir import Node, Op, cast, equal, fma, rare, select
 from foldry.core.dtypes import FLOAT32, FLOAT64
 
 _QUOTIENT_BITS = 26  # times a float32, or either half of a float64, this is exact in float64
@@ -36,7 +36,7 @@ def cbrt(x: Node) -> Node:
 
 def hypot(x: Node, y: Node) -> Node:
     def length(a: Node, b: Node) -> Node:
-        return ir.apply("sqrt", fma(a, a, b * b))
+        return ir.apply(Op.SQRT, fma(a, a, b * b))
 
     form, usual = format_of(x), length(x, y)
     # Scaled by this, the square of the least subnormal is normal and that of any float finite.
@@ -51,7 +51,7 @@ def hypot(x: Node, y: Node) -> Node:
 def fmod(x: Node, y: Node) -> Node:
     """Exact, as C's is."""
     a, b = cast(abs(x), FLOAT64), cast(abs(y), FLOAT64)
-    quotient = ir.apply("trunc", a / b)
+    quotient = ir.apply(Op.TRUNC, a / b)
     if x.dtype == FLOAT32:
         left = fma(-quotient, b, a)
     else:

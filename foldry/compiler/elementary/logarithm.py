@@ -17,7 +17,7 @@ from foldry.compiler.elementary.floats import (
     to_bits,
     with_sign_of,
 )
-from foldry.compiler.ir import Node, equal, fma, rare, select
+from foldry.compiler.ir import Node, Op, equal, fma, rare, select
 
 _LONG_LOG10_2 = Fraction("0.3010299956639811952137388947244930267682")
 
@@ -91,13 +91,13 @@ def log1p(x: Node) -> Node:
 
 def asinh(x: Node) -> Node:
     size = abs(x)
-    excess = size + x * x / (ir.apply("sqrt", fma(x, x, 1)) + 1)
+    excess = size + x * x / (ir.apply(Op.SQRT, fma(x, x, 1)) + 1)
     return with_sign_of(x, rare(size > _huge(x), log(size) + LN2, _moderate_log1p(excess)))
 
 
 def acosh(x: Node) -> Node:
     above = x - 1
-    excess = above + ir.apply("sqrt", fma(above, above, above + above))
+    excess = above + ir.apply(Op.SQRT, fma(above, above, above + above))
     extreme = select(x < 1, math.nan, log(x) + LN2)
     return rare(outside(x, 1, _huge(x)), extreme, _moderate_log1p(excess))
 

@@ -16,7 +16,7 @@ from foldry.compiler.elementary.floats import (
     with_sign_of,
 )
 from foldry.compiler.elementary.logarithm import split, split_normal
-from foldry.compiler.ir import Node, cast, equal, fma, isnan, rare, select
+from foldry.compiler.ir import Node, Op, cast, equal, fma, isnan, rare, select
 from foldry.core.dtypes import FLOAT32, FLOAT64
 
 
@@ -76,7 +76,7 @@ def _long_power(x: Node, y: Node) -> Node:
 
 
 def _is_whole(x: Node) -> Node:
-    return equal(ir.apply("trunc", x), x)
+    return equal(ir.apply(Op.TRUNC, x), x)
 
 
 def power(x: Node, y: Node) -> Node:

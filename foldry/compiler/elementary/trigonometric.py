@@ -19,7 +19,7 @@ from foldry.compiler.elementary.floats import (
     to_bits,
     with_sign_of,
 )
-from foldry.compiler.ir import Node, bitcast, cast, const, equal, fma, rare, select
+from foldry.compiler.ir import Node, Op, bitcast, cast, const, equal, fma, rare, select
 from foldry.core.dtypes import FLOAT32, FLOAT64, integer
 
 HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291048747")
@@ -108,7 +108,7 @@ def _folded_asin(x: Node) -> tuple[Node, Node]:
     """Whether |x| is at most 1/2; and asin|x| if so, otherwise acos|x| / 2."""
     small = abs(x) <= 0.5
     square = select(small, x * x, fma(abs(x), -0.5, 0.5))
-    sine = select(small, abs(x), ir.apply("sqrt", square))
+    sine = select(small, abs(x), ir.apply(Op.SQRT, square))
     return small, odd_series(sine, square, coefficients.ASIN)
 
 

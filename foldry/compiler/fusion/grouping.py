@@ -10,8 +10,8 @@ from foldry.abi.program import Access, Argument, Axis, Index, Program, Role, Sca
 from foldry.compiler import ir
 from foldry.compiler.fusion import indexing
 from foldry.compiler.fusion.indexing import Counter, Indices
-from foldry.compiler.fusion.lowering import Cut, Lowered, Read, lower
-from foldry.compiler.ir import Node
+from foldry.compiler.fusion.lowering import Cut, Lowered, Read, loops_of, lower, read_of
+from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.graph import Graph
 from foldry.compiler.ir.kernel import Kernel, Place, Store
 from foldry.compiler.passes import fallbacks
@@ -46,7 +46,7 @@ class _Job:
 
 def fuse(graph: Graph) -> tuple[Program, list[Fused]]:
     nodes = ir.walk(graph.roots)
-    checks = list(dict.fromkeys((n.args[1], n.attr) for n in nodes if n.op == "check"))
+    checks = list(dict.fromkeys((n.args[1], n.failure) for n in nodes if n.op is Op.CHECK))
     stored = [*(output.parts for output in graph.outputs), *((flag,) for flag, _ in checks)]
     first = len(graph.interface.inputs)
     pending = [
@@ -60,7 +60,7 @@ def fuse(graph: Graph) -> tuple[Program, list[Fused]]:
     jobs: dict[_Destination, _Job] = {}
     for cut, destination in pending:  # grows as cuts turn up
         lowered = lower(cut.node, depths, barriers)
-        reads = [node.attr for node in ir.walk([lowered.value]) if node.op == "load"]
+        reads = [read_of(node) for node in ir.walk([lowered.value]) if node.op is Op.LOAD]
         jobs[destination] = _Job(cut, destination, lowered, reads)
         for source, _ in reads:
             if isinstance(source, Cut) and source not in homes:
@@ -77,7 +77,9 @@ def fuse(graph: Graph) -> tuple[Program, list[Fused]]:
         outputs=tuple(output.spec for output in graph.outputs),
         flags=tuple(failure for _, failure in checks),
         temporaries=tuple(temporaries),
-        requirements=tuple(dict.fromkeys(n.attr for n in nodes if n.op == "require")),
+        requirements=tuple(
+            dict.fromkeys((n.margin, n.failure) for n in nodes if n.op is Op.REQUIRE)
+        ),
         steps=tuple(step for step, _ in built),
     )
     return program, [fused for _, fused in built]
@@ -86,7 +88,7 @@ def fuse(graph: Graph) -> tuple[Program, list[Fused]]:
 def _depths(nodes: Sequence[Node]) -> dict[Node, int]:
     depths: dict[Node, int] = {}
     for node in nodes:
-        depths[node] = max((depths[arg] for arg in node.args), default=0) + (node.op == "reduce")
+        depths[node] = max((depths[arg] for arg in node.args), default=0) + (node.op is Op.REDUCE)
     return depths
 
 
@@ -100,7 +102,7 @@ def _barriers(nodes: Sequence[Node]) -> dict[Node, str]:
     updates: dict[Node, int] = {}
     reduced: dict[Node, bool] = {}
     for node in nodes:
-        reduced[node] = node.op == "reduce" or any(reduced[arg] for arg in node.args)
+        reduced[node] = node.op is Op.REDUCE or any(reduced[arg] for arg in node.args)
         updates[node] = 0
         if node.op in ir.ELEMENTWISE:
             before = max((updates[a] for a in node.args if a.shape == node.shape), default=0)
@@ -148,7 +150,7 @@ def _align_maps(jobs: Sequence[_Job]) -> None:
     for job in jobs:
         lowered, loops = job.lowered, frozenset(job.lowered.kept)
         host = next((hosts[loops, read] for read in job.reads if (loops, read) in hosts), None)
-        if host and not any(node.op == "reduce" for node in ir.walk([lowered.value])):
+        if host and not any(node.op is Op.REDUCE for node in ir.walk([lowered.value])):
             lowered.kept, lowered.reduced = host.kept, host.reduced
 
 
@@ -201,9 +203,9 @@ class _Builder:
         lowered = job.lowered
         self.numbers.update((loop, n) for n, loop in enumerate(lowered.kept + lowered.reduced))
         for node in ir.walk([lowered.value]):
-            if node.op == "reduce" and node.attr[1][0] not in self.numbers:
+            if node.op is Op.REDUCE and loops_of(node)[0] not in self.numbers:
                 role = max(Role.REDUCED, *(axis.role for axis in self.axes)) + 1
-                for loop in node.attr[1]:
+                for loop in loops_of(node):
                     self.numbers[loop] = len(self.axes)
                     self.axes.append(Axis(loop.extent, role))
         (value,) = ir.rewrite(ir.rewrite([lowered.value], self._numbered), fallbacks.deferred)
@@ -216,16 +218,15 @@ class _Builder:
     def _numbered(self, node: Node) -> Node:
         attr: Any
         match node.op:
-            case "load" | "position":
-                source, indices = node.attr
+            case Op.LOAD | Op.POSITION:
+                source, indices = read_of(node)
                 home = self.homes[source] if isinstance(source, Cut) else source
                 attr = self._place(home, node.dtype, indices, written=False)
-            case "reduce":
-                reducer, loops = node.attr
-                attr = (reducer, int(self.axes[self.numbers[loops[0]]].role))
-            case "literal" | "size" | "scalar":
+            case Op.REDUCE:
+                attr = (node.reducer, int(self.axes[self.numbers[loops_of(node)[0]]].role))
+            case Op.LITERAL | Op.SIZE | Op.SCALAR:
                 number = self.scalars.setdefault(node, len(self.scalars))
-                return Node("param", (), node.dtype, (), number)
+                return Node(Op.PARAM, (), node.dtype, (), number)
             case _:
                 return node
         return Node(node.op, node.args, node.dtype, (), attr)
@@ -254,5 +255,5 @@ def _counters(access: Access) -> list[int]:
 
 
 def _scalar(node: Node) -> Scalar:
-    value: Scalar = Argument(node.attr) if node.op == "scalar" else node.attr
+    value: Scalar = Argument(node.number) if node.op is Op.SCALAR else node.attr
     return value

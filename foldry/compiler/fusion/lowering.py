@@ -19,7 +19,7 @@ from foldry.abi.geometry import SHORT
 from foldry.compiler import ir
 from foldry.compiler.fusion import indexing
 from foldry.compiler.fusion.indexing import Affine, Counter, Indices, SplitNeeded
-from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir import Node, Op, graph
 from foldry.core import sizes
 from foldry.core.dtypes import FLOAT32, HALVES, DType
 from foldry.core.sizes import Size
@@ -46,6 +46,18 @@ class Read(NamedTuple):
 
     source: tuple[int, int] | Cut | None  # (input, part); None for a position
     indices: Indices
+
+
+def read_of(node: Node) -> Read:
+    """What a lowered `load` or `position` reads."""
+    read: Read = node.attr
+    return read
+
+
+def loops_of(fold: Node) -> tuple[Counter, ...]:
+    """The loops that a lowered `reduce` runs over."""
+    loops: tuple[Counter, ...] = fold.attr[1]
+    return loops
 
 
 @dataclass
@@ -124,7 +136,7 @@ class _Lowerer:
         return [loop for counter in fresh for loop in self._loops(counter)]
 
     def _choose_frame(self, reductions: list[Element]) -> None:
-        distinct = {node for node, _ in reductions if not node.attr[0].careful}
+        distinct = {node for node, _ in reductions if not node.reducer.careful}
         deepest = max((self.depths[node] for node in distinct), default=0)
         if sum(self.depths[node] == deepest for node in distinct) > MOST_SIBLINGS:
             return
@@ -173,37 +185,37 @@ class _Lowerer:
         if node is not self.root and (reason := self._worth_storing(node, indices)):
             return self._cut(Cut(node), indices, reason)
         match node.op:
-            case "input":
-                return _read(node, node.attr, indices)
-            case "position":
-                spanned = [indices[axis] for axis in node.attr]
-                flat = indexing.ravel(spanned, [node.shape[axis] for axis in node.attr])
+            case Op.INPUT:
+                return _read(node, (node.number, node.component), indices)
+            case Op.POSITION:
+                spanned = [indices[axis] for axis in node.axes]
+                flat = indexing.ravel(spanned, [node.shape[axis] for axis in node.axes])
                 return _read(node, None, (flat,))
-            case "require" | "check":
+            case Op.REQUIRE | Op.CHECK:
                 return (yield node.args[0], indices)
-            case "view":
-                return (yield node.args[0], indexing.through_view(indices, node.attr))
-            case "reshape":
+            case Op.VIEW:
+                return (yield node.args[0], indexing.through_view(indices, node.sources))
+            case Op.RESHAPE:
                 (source,) = node.args
                 if (inner := indexing.through_reshape(indices, node.shape, source.shape)) is None:
                     flat = indexing.ravel(indices, node.shape)
                     return self._cut(Cut(source, flat=True), (flat,), "no strides can reshape it")
                 return (yield source, inner)
-            case "gather":
+            case Op.GATHER:
                 picked = []
                 for index in node.args[1:]:
                     value = yield index, indexing.through_broadcast(indices, index.shape)
-                    plain = value.op == "position"
-                    picked.append(value.attr.indices[0] if plain else Affine(((value, 1),)))
+                    plain = value.op is Op.POSITION
+                    picked.append(read_of(value).indices[0] if plain else Affine(((value, 1),)))
                 return (yield node.args[0], tuple(picked))
-            case "part":
+            case Op.PART:
                 return (yield from self._reduction(node, indices))
         args = []
         for arg in node.args:
             args.append((yield arg, indexing.through_broadcast(indices, arg.shape)))
-        if node.op == "cast" and _is_widened(args[0], node.dtype):
+        if node.op is Op.CAST and _is_widened(args[0], node.dtype):
             return args[0].args[0]  # a view hid from the front end that there is nothing to round
-        if node.op == "fallback" and node is not self.root and (cut := _stored_part(args)):
+        if node.op is Op.FALLBACK and node is not self.root and (cut := _stored_part(args)):
             return self._cut(Cut(node), indices, self.reasons[cut])
         return Node(node.op, tuple(args), node.dtype, (), node.attr)
 
@@ -218,8 +230,7 @@ class _Lowerer:
 
     def _reduction(self, part: Node, indices: Indices) -> _Lowering:
         (reduction,) = part.args
-        number: int = part.attr
-        reducer, _ = reduction.attr
+        number, reducer = part.field, reduction.reducer
         extents = _reduced_sizes(reduction)
         if not extents:
             return (yield reduction.args[number], indices)
@@ -249,7 +260,7 @@ class _Lowerer:
             return self._cut(
                 Cut(part), indices, "it is smaller than its input and runs faster alone"
             )
-        folded = Node("reduce", tuple(fields), reduction.dtype, (), (reducer, tuple(loops)))
+        folded = Node(Op.REDUCE, tuple(fields), reduction.dtype, (), (reducer, tuple(loops)))
         return graph.parts(folded)[number]
 
     def _cut(self, cut: Cut, indices: Indices, reason: str) -> Node:
@@ -259,25 +270,25 @@ class _Lowerer:
 
 def _read(node: Node, source: tuple[int, int] | Cut | None, indices: Indices) -> Node:
     gathered = dict.fromkeys(c for index in indices for c, _ in index.steps if isinstance(c, Node))
-    op = "position" if source is None else "load"
+    op = Op.POSITION if source is None else Op.LOAD
     return Node(op, tuple(gathered), node.dtype, (), Read(source, indices))
 
 
 def _is_widened(node: Node, half: DType) -> bool:
-    is_cast = node.op == "cast" and node.dtype == FLOAT32
+    is_cast = node.op is Op.CAST and node.dtype == FLOAT32
     return is_cast and half in HALVES and node.args[0].dtype == half
 
 
 def _stored_part(roots: Sequence[Node]) -> Cut | None:
     """A reduction that these read from a temporary. A fallback must stay with its reductions."""
-    nodes = ir.walk(roots, lambda node: node.op == "part")
-    sources = (node.attr.source for node in nodes if node.op == "load")
-    return next((x for x in sources if isinstance(x, Cut) and x.node.op == "part"), None)
+    nodes = ir.walk(roots, lambda node: node.op is Op.PART)
+    sources = (read_of(node).source for node in nodes if node.op is Op.LOAD)
+    return next((x for x in sources if isinstance(x, Cut) and x.node.op is Op.PART), None)
 
 
 def _reduced_sizes(reduction: Node) -> tuple[Size, ...]:
     shape = reduction.args[0].shape
-    return tuple(shape[axis] for axis in reduction.attr[1] if shape[axis] != 1)
+    return tuple(shape[axis] for axis in reduction.axes if shape[axis] != 1)
 
 
 def _spread(loops: Sequence[Counter], reduction: Node) -> dict[int, Affine] | None:
@@ -286,15 +297,15 @@ def _spread(loops: Sequence[Counter], reduction: Node) -> dict[int, Affine] | No
     if sizes.product(loop.extent for loop in loops) != sizes.product(extents):
         return None
     indices = indexing.unravel(indexing.dense(loops), extents)
-    axes = [axis for axis in reduction.attr[1] if reduction.args[0].shape[axis] != 1]
+    axes = [axis for axis in reduction.axes if reduction.args[0].shape[axis] != 1]
     return None if indices is None else dict(zip(axes, indices, strict=True))
 
 
 def _worth_nesting(fields: list[Node], extents: Sequence[Size], used: set[Counter | Node]) -> bool:
     """Nest a short reduction, and one over a broadcast, whose result would outgrow its inputs."""
     body = ir.walk(fields)
-    if not any(n.op == "load" and used <= indexing.counters(n.attr.indices) for n in body):
+    if not any(n.op is Op.LOAD and used <= indexing.counters(read_of(n).indices) for n in body):
         return True
     count = sizes.product(extents)
-    nests_another = any(n.op == "reduce" and n.attr[1][0].depth for n in body)
+    nests_another = any(n.op is Op.REDUCE and loops_of(n)[0].depth for n in body)
     return isinstance(count, int) and count <= SHORT and not nests_another

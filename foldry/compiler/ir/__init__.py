@@ -9,45 +9,31 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from foldry.compiler.ir.ops import COMPARISONS as COMPARISONS
+from foldry.compiler.ir.ops import ELEMENTWISE as ELEMENTWISE
+from foldry.compiler.ir.ops import FOLDS as FOLDS
+from foldry.compiler.ir.ops import FUNCTIONS as FUNCTIONS
+from foldry.compiler.ir.ops import PRIMITIVES as PRIMITIVES
+from foldry.compiler.ir.ops import Op as Op
 from foldry.core.dtypes import BOOL, DType
-from foldry.core.sizes import Shape
+from foldry.core.sizes import Shape, Size
 
-# What every target implements. Integers wrap; nothing is contracted or reassociated.
-PRIMITIVES = frozenset({
-    "add", "sub", "mul", "neg", "abs",
-    "div", "sqrt", "fma", "floor", "ceil", "trunc", "rint",  # floats only
-    "max", "min",  # NaN if either operand is
-    "quot", "rem",  # truncating integer division; never given 0, or the lowest value and -1
-    "and", "or", "xor", "not",  # bitwise on integers, logical on bool
-    "shl", "shr",  # by less than the width; shr keeps the sign of a signed type
-    "lt", "le", "eq",  # false if either operand is NaN
-    "select",
-    "rare",  # select, with the hint that its first choice is seldom needed and may be skipped
-    "fallback",  # rare, where the first choice is a reduction's careful form: see fallbacks.py
-    "cast",  # as astype; float16 and bfloat16 appear in no other operation
-    "bitcast",
-    "libm",  # the C library's function of that name, one element at a time
-})  # fmt: skip
+if TYPE_CHECKING:
+    from foldry.abi.program import Failure
+    from foldry.compiler.ir.graph import Source
+    from foldry.compiler.ir.kernel import Place
+    from foldry.compiler.ir.reducers import Reducer
 
-# Float functions with NumPy's meaning. elementary/ spells them in primitives.
-FUNCTIONS = frozenset({
-    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "cbrt", "hypot", "fmod",
-    "sin", "cos", "tan", "asin", "acos", "atan", "atan2",
-    "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "copysign", "erf", "erfc",
-})  # fmt: skip
-
-ELEMENTWISE = PRIMITIVES | FUNCTIONS
-FOLDS = ("reduce", "refold")
 NEVER_POSITIVE = "never positive"  # as the attribute of an `exp`
 
 Operand: TypeAlias = "Node | float"
 
 
-def _operator(op: str, *, swap: bool = False) -> Callable[[Node, Operand], Node]:
+def _operator(op: Op, *, swap: bool = False) -> Callable[[Node, Operand], Node]:
     return lambda a, b: apply(op, b, a) if swap else apply(op, a, b)
 
 
@@ -55,14 +41,14 @@ class Node:
     __slots__ = ("__weakref__", "args", "attr", "dtype", "op", "shape")
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the operators below
 
-    op: str
+    op: Op
     args: tuple[Node, ...]
     dtype: DType
     shape: Shape
-    attr: Any
+    attr: Any  # It is only copied whole; the properties below read it by name.
 
     def __new__(
-        cls, op: str, args: tuple[Node, ...], dtype: DType, shape: Shape = (), attr: Any = None
+        cls, op: Op, args: tuple[Node, ...], dtype: DType, shape: Shape = (), attr: Any = None
     ) -> Node:
         key = (op, args, dtype, shape, attr)
         node = _interned.get(key)
@@ -75,26 +61,103 @@ class Node:
     def with_args(self, args: Iterable[Node]) -> Node:
         return Node(self.op, tuple(args), self.dtype, self.shape, self.attr)
 
+    @property
+    def reducer(self) -> Reducer:
+        """How a fold combines its states."""
+        reducer: Reducer = self.attr[0]
+        return reducer
+
+    @property
+    def role(self) -> int:
+        """In a kernel, the role of the loops that a fold runs over."""
+        role: int = self.attr[1]
+        return role
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """In a graph, the axes that a `reduce` folds or a `position` counts along."""
+        axes: tuple[int, ...] = self.attr if self.op is Op.POSITION else self.attr[1]
+        return axes
+
+    @property
+    def field(self) -> int:
+        """Which field of its fold's state a `part` is."""
+        field: int = self.attr
+        return field
+
+    @property
+    def place(self) -> Place:
+        """In a kernel, the element that a `load`, `position`, `keep` or `recall` is at."""
+        place: Place = self.attr
+        return place
+
+    @property
+    def number(self) -> int:
+        """Which argument an `input`, `scalar` or `param` is."""
+        number: int = self.attr[0] if self.op is Op.INPUT else self.attr
+        return number
+
+    @property
+    def component(self) -> int:
+        """For an `input`, 1 if it is the imaginary part of a complex array, and otherwise 0."""
+        component: int = self.attr[1]
+        return component
+
+    @property
+    def bits(self) -> bytes:
+        """The bytes of a `const` or `literal`."""
+        bits: bytes = self.attr
+        return bits
+
+    @property
+    def size(self) -> Size:
+        """The value of a `size`."""
+        size: Size = self.attr
+        return size
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        """Where a `view` reads along each axis of its operand."""
+        sources: tuple[Source, ...] = self.attr
+        return sources
+
+    @property
+    def margin(self) -> Size:
+        """The size that a `require` needs to be 0 or more."""
+        margin: Size = self.attr[0]
+        return margin
+
+    @property
+    def failure(self) -> Failure:
+        """What a `require` or `check` raises."""
+        failure: Failure = self.attr[1] if self.op is Op.REQUIRE else self.attr
+        return failure
+
+    @property
+    def name(self) -> Any:
+        """What a `libm` calls, or what a `variable` or `given` is called."""
+        return self.attr
+
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype.name}{list(self.shape)}>"
 
     def __neg__(self) -> Node:
-        return apply("neg", self)
+        return apply(Op.NEG, self)
 
     def __abs__(self) -> Node:
-        return apply("abs", self)
+        return apply(Op.ABS, self)
 
     def __invert__(self) -> Node:
-        return apply("not", self)
+        return apply(Op.NOT, self)
 
-    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", swap=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swap=True)
-    __lt__, __gt__ = _operator("lt"), _operator("lt", swap=True)
-    __le__, __ge__ = _operator("le"), _operator("le", swap=True)
-    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
-    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
+    __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, swap=True)
+    __sub__, __rsub__ = _operator(Op.SUB), _operator(Op.SUB, swap=True)
+    __mul__, __rmul__ = _operator(Op.MUL), _operator(Op.MUL, swap=True)
+    __truediv__, __rtruediv__ = _operator(Op.DIV), _operator(Op.DIV, swap=True)
+    __lt__, __gt__ = _operator(Op.LT), _operator(Op.LT, swap=True)
+    __le__, __ge__ = _operator(Op.LE), _operator(Op.LE, swap=True)
+    __and__, __or__, __xor__ = _operator(Op.AND), _operator(Op.OR), _operator(Op.XOR)
+    __lshift__, __rshift__ = _operator(Op.SHL), _operator(Op.SHR)
 
 
 _interned: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
@@ -102,21 +165,21 @@ _interned: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary(
 
 def const(value: Any, dtype: DType) -> Node:
     """A number compiled into the kernel. Held as bytes, so that -0.0 and NaN intern properly."""
-    return Node("const", (), dtype, (), np.array(value, dtype).tobytes())
+    return Node(Op.CONST, (), dtype, (), np.array(value, dtype).tobytes())
 
 
 def value_of(node: Node) -> Any:
     """The number in a `const` or `literal` node, as a NumPy scalar."""
-    return np.frombuffer(node.attr, node.dtype)[0]
+    return np.frombuffer(node.bits, node.dtype)[0]
 
 
 def is_const(node: Node, value: float) -> bool:
-    return node.op == "const" and bool(value_of(node) == value)
+    return node.op is Op.CONST and bool(value_of(node) == value)
 
 
 def variable(name: Any, dtype: DType) -> Node:
     """A placeholder, for an expression that is written once and applied to many values."""
-    return Node("variable", (), dtype, (), name)
+    return Node(Op.VARIABLE, (), dtype, (), name)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -138,67 +201,67 @@ def _of_one_type(operands: Sequence[Operand]) -> tuple[Node, ...]:
     return tuple(x if isinstance(x, Node) else const(x, dtype) for x in operands)
 
 
-def _elementwise(op: str, args: tuple[Node, ...], dtype: DType, attr: Any = None) -> Node:
-    return Node(op, args, dtype, broadcast_shapes(*(arg.shape for arg in args)), attr)
+def _elementwise(op: Op, args: tuple[Node, ...], dtype: DType, attr: Any = None) -> Node:
+    return Node(op, args, dtype, broadcast_shapes(*[arg.shape for arg in args]), attr)
 
 
-def apply(op: str, *operands: Operand) -> Node:
+def apply(op: Op, *operands: Operand) -> Node:
     """An elementwise operation. Plain numbers become constants of the other operands' type."""
     args = _of_one_type(operands)
-    if op == "mul" and is_const(args[0], 1):
+    if op is Op.MUL and is_const(args[0], 1):
         return args[1]
-    return _elementwise(op, args, BOOL if op in ("lt", "le", "eq") else args[0].dtype)
+    return _elementwise(op, args, BOOL if op in COMPARISONS else args[0].dtype)
 
 
 def select(condition: Node, chosen: Operand, otherwise: Operand) -> Node:
     a, b = _of_one_type((chosen, otherwise))
     if a is b and broadcast_shapes(condition.shape, a.shape) == a.shape:
         return a
-    return _elementwise("select", (condition, a, b), a.dtype)
+    return _elementwise(Op.SELECT, (condition, a, b), a.dtype)
 
 
 def rare(condition: Node, seldom: Operand, usually: Operand) -> Node:
     a, b = _of_one_type((seldom, usually))
-    return _elementwise("rare", (condition, a, b), a.dtype)
+    return _elementwise(Op.RARE, (condition, a, b), a.dtype)
 
 
 def fallback(doubt: Node, careful: Node, quick: Node) -> Node:
-    return _elementwise("fallback", (doubt, careful, quick), quick.dtype)
+    return _elementwise(Op.FALLBACK, (doubt, careful, quick), quick.dtype)
 
 
 def cast(x: Node, dtype: DType) -> Node:
-    return x if x.dtype == dtype else _elementwise("cast", (x,), dtype)
+    return x if x.dtype == dtype else _elementwise(Op.CAST, (x,), dtype)
 
 
 def bitcast(x: Node, dtype: DType) -> Node:
-    return x if x.dtype == dtype else _elementwise("bitcast", (x,), dtype)
+    return x if x.dtype == dtype else _elementwise(Op.BITCAST, (x,), dtype)
 
 
 def libm(name: str, *args: Node) -> Node:
     """`name` is that of the double version: float32 operands add the "f"."""
-    return _elementwise("libm", args, args[0].dtype, name)
+    return _elementwise(Op.LIBM, args, args[0].dtype, name)
 
 
 def decay(x: Node) -> Node:
     """`exp`, for an operand that is known not to be above 0."""
-    return _elementwise("exp", (x,), x.dtype, NEVER_POSITIVE)
+    return _elementwise(Op.EXP, (x,), x.dtype, NEVER_POSITIVE)
 
 
 def maximum(a: Operand, b: Operand) -> Node:
-    return apply("max", a, b)
+    return apply(Op.MAX, a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Node:
-    return apply("min", a, b)
+    return apply(Op.MIN, a, b)
 
 
 def equal(a: Operand, b: Operand) -> Node:
-    return apply("eq", a, b)
+    return apply(Op.EQ, a, b)
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Node:
     """`a * b + c`, rounded once on machines that have the instruction and twice on the rest."""
-    return apply("fma", a, b, c)
+    return apply(Op.FMA, a, b, c)
 
 
 def isnan(x: Node) -> Node:
@@ -218,7 +281,7 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) 
             seen.add(node)
             pending.append((node, True))
             if not stop(node):
-                pending.extend((arg, False) for arg in reversed(node.args))
+                pending += [(arg, False) for arg in reversed(node.args)]
     return order
 
 
@@ -226,7 +289,7 @@ def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node]) -> tuple[Node, 
     """Rebuild from the leaves up; `rule` sees each node with its operands already rewritten."""
     done: dict[Node, Node] = {}
     for node in walk(roots):
-        args = tuple(done[arg] for arg in node.args)
+        args = tuple([done[arg] for arg in node.args])
         done[node] = rule(node if args == node.args else node.with_args(args))
     return tuple(done[root] for root in roots)
 

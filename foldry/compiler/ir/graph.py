@@ -8,7 +8,7 @@ import numpy as np
 
 from foldry.abi.program import Failure, Interface
 from foldry.compiler import ir
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.reducers import Reducer
 from foldry.core import dtypes, sizes
 from foldry.core.dtypes import INT64, DType
@@ -53,35 +53,35 @@ def array_input(number: int, spec: Spec) -> tuple[Node, ...]:
     """The array that is input `number`: one node, or a complex array's real and imaginary parts."""
     dtype = dtypes.component(spec.dtype)
     parts = range(spec.dtype.itemsize // dtype.itemsize)
-    return tuple(Node("input", (), dtype, spec.shape, (number, part)) for part in parts)
+    return tuple(Node(Op.INPUT, (), dtype, spec.shape, (number, part)) for part in parts)
 
 
 def scalar_input(number: int, dtype: DType) -> Node:
     """The real number that is input `number`, passed by value."""
     if dtypes.is_time(dtype):
         raise unsupported(f"a {dtype} scalar as an argument", "pass an array")
-    return Node("scalar", (), dtype, (), number)
+    return Node(Op.SCALAR, (), dtype, (), number)
 
 
 def literal(value: Any, dtype: DType) -> Node:
     """A number from the user's code. It is passed at launch, so a new one compiles nothing."""
-    return Node("literal", (), dtype, (), np.array(value, dtype).tobytes())
+    return Node(Op.LITERAL, (), dtype, (), np.array(value, dtype).tobytes())
 
 
 def size_value(size: Size) -> Node:
-    return Node("size", (), INT64, (), size)
+    return Node(Op.SIZE, (), INT64, (), size)
 
 
 def position(shape: Shape, axes: Sequence[int]) -> Node:
     """Each element's index among those that differ from it only along `axes`, in C order."""
-    return Node("position", (), INT64, shape, tuple(axes))
+    return Node(Op.POSITION, (), INT64, shape, tuple(axes))
 
 
 def view(x: Node, shape: Shape, sources: Sequence[Source]) -> Node:
     """Slices, transposes and broadcasts: an axis of `shape` that no source names repeats `x`."""
     if shape == x.shape and all(source == Source(axis) for axis, source in enumerate(sources)):
         return x
-    return Node("view", (x,), x.dtype, shape, tuple(sources))
+    return Node(Op.VIEW, (x,), x.dtype, shape, tuple(sources))
 
 
 def broadcast_to(x: Node, shape: Shape) -> Node:
@@ -94,20 +94,20 @@ def broadcast_to(x: Node, shape: Shape) -> Node:
 
 def reshape(x: Node, shape: Shape) -> Node:
     """In C order; `shape` must hold as many elements as `x`."""
-    x = x.args[0] if x.op == "reshape" else x
-    return x if shape == x.shape else Node("reshape", (x,), x.dtype, shape)
+    x = x.args[0] if x.op is Op.RESHAPE else x
+    return x if shape == x.shape else Node(Op.RESHAPE, (x,), x.dtype, shape)
 
 
 def gather(x: Node, indices: Sequence[Node]) -> Node:
     """`x[*indices]`: one int64 index for each axis, all in bounds and broadcast together."""
     shape = ir.broadcast_shapes(*(index.shape for index in indices))
-    return Node("gather", (x, *indices), x.dtype, shape)
+    return Node(Op.GATHER, (x, *indices), x.dtype, shape)
 
 
 def require(x: Node, margin: Size, failure: Failure) -> Node:
     """`x`, in a graph that fails before it runs if `margin` is negative; at once, if known."""
     if not isinstance(margin, int):
-        return Node("require", (x,), x.dtype, x.shape, (margin, failure))
+        return Node(Op.REQUIRE, (x,), x.dtype, x.shape, (margin, failure))
     if margin < 0:
         raise failure.exception()
     return x
@@ -115,7 +115,7 @@ def require(x: Node, margin: Size, failure: Failure) -> Node:
 
 def check(x: Node, failed: Node, failure: Failure) -> Node:
     """`x`, in a graph that fails after it has run if the single bool `failed` is true."""
-    return Node("check", (x, failed), x.dtype, x.shape, failure)
+    return Node(Op.CHECK, (x, failed), x.dtype, x.shape, failure)
 
 
 def reduce(
@@ -129,7 +129,7 @@ def reduce(
         state = reducer.mask(where, state)
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
     fields = tuple(broadcast_to(x, shape) for x in state)
-    folded = Node("reduce", fields, fields[0].dtype, kept, (reducer, axes))
+    folded = Node(Op.REDUCE, fields, fields[0].dtype, kept, (reducer, axes))
     count = size_value(sizes.product(shape[axis] for axis in axes))
     return reducer.finish(parts(folded), count)
 
@@ -137,6 +137,6 @@ def reduce(
 def parts(folded: Node) -> tuple[Node, ...]:
     """The fields of a reduction's final state."""
     return tuple(
-        Node("part", (folded,), x.dtype, folded.shape, number)
+        Node(Op.PART, (folded,), x.dtype, folded.shape, number)
         for number, x in enumerate(folded.args)
     )

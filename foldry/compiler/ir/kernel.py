@@ -7,17 +7,9 @@ from typing import NamedTuple
 
 from foldry.abi.program import Role
 from foldry.compiler import ir
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.core.dtypes import DType
 from foldry.core.sizes import Size
-
-# Besides the elementwise operations and `const`, a kernel's expressions hold:
-#   param     attr: its number. A by-value argument.
-#   load      attr: a Place. args: indices read from data, if any.
-#   position  the same, but its value is the element's index and nothing is read.
-#   reduce    attr: (reducer, role). args: one element's state. Folds over the loops of that role.
-#   refold    the same, but no stage: only a `fallback` runs it, for the rows in doubt.
-#   part      attr: which field of that fold's result.
 
 
 class Place(NamedTuple):
@@ -51,7 +43,7 @@ class Kernel:
 
 
 def is_stage_result(node: Node) -> bool:
-    return node.op == "part" and node.args[0].attr[1] == Role.REDUCED
+    return node.op is Op.PART and node.args[0].role == Role.REDUCED
 
 
 def stages(roots: Iterable[Node]) -> list[list[Node]]:
@@ -60,7 +52,7 @@ def stages(roots: Iterable[Node]) -> list[list[Node]]:
     behind: dict[Node, int] = {}
     for node in ir.walk(roots):
         behind[node] = max((behind[arg] for arg in node.args), default=0)
-        if node.op == "reduce" and node.attr[1] == Role.REDUCED:
+        if node.op is Op.REDUCE and node.role == Role.REDUCED:
             if behind[node] == len(passes):
                 passes.append([])
             passes[behind[node]].append(node)

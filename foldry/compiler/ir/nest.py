@@ -9,7 +9,7 @@ from typing import NamedTuple
 from foldry.abi import variant
 from foldry.abi.variant import Specialisation
 from foldry.compiler import ir
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.kernel import Kernel, Place, Store
 from foldry.core.dtypes import DType
 from foldry.core.sizes import Size, symbol
@@ -17,7 +17,7 @@ from foldry.core.sizes import Size, symbol
 GONE = -1  # the role of a loop that was unrolled, or that this pass has no use for
 
 # The operations whose attribute is a Place. Residency adds the last two.
-PLACED = ("load", "position", "keep", "recall")
+PLACED = (Op.LOAD, Op.POSITION, Op.KEEP, Op.RECALL)
 
 
 class Loop(NamedTuple):
@@ -56,7 +56,7 @@ class Nest:
 
     @property
     def used_operands(self) -> dict[int, Operand]:
-        places = [node.attr for node in ir.walk(self.values) if node.op in PLACED]
+        places = [node.place for node in ir.walk(self.values) if node.op in PLACED]
         places += [store.place for store in self.stores]
         places += [self.window.settled] if self.window and self.window.settled else []
         return {place.operand: self.operands[place.operand] for place in places}
@@ -86,9 +86,9 @@ class Nest:
                 if node not in known:
                     loops = frozenset[int]().union(*(known[arg] for arg in node.args))
                     if node.op in PLACED:
-                        loops |= self.moves(node.attr.operand)
+                        loops |= self.moves(node.place.operand)
                     elif node.op in ir.FOLDS:
-                        folded = self.of(node.attr[1])
+                        folded = self.of(node.role)
                         if self.window and self.window.loop in folded:
                             loops |= {self.window.chunks}
                         loops = loops.difference(folded)
@@ -111,7 +111,7 @@ class Nest:
         for node in ir.walk(roots, lambda node: loop not in self.free(node)):
             done[node] = node
             if loop in self.free(node):
-                attr = self.moved(node.attr, loop, steps) if node.op in PLACED else node.attr
+                attr = self.moved(node.place, loop, steps) if node.op in PLACED else node.attr
                 done[node] = Node(node.op, tuple(done[a] for a in node.args), node.dtype, (), attr)
         return tuple(done[root] for root in roots)
 

@@ -13,7 +13,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.core import dtypes
 from foldry.core.dtypes import DType
 
@@ -88,31 +88,31 @@ class Reducer(ABC):
 class Plain(Reducer):
     """The fold of one elementwise operation."""
 
-    op: str
+    op: Op
 
     @property
     def name(self) -> str:
-        return {"add": "sum", "mul": "product"}.get(self.op, self.op)
+        return {Op.ADD: "sum", Op.MUL: "product"}.get(self.op, self.op)
 
     @property
     def selects(self) -> bool:
-        return self.op in ("max", "min")
+        return self.op in (Op.MAX, Op.MIN)
 
     @property
     def idempotent(self) -> bool:
-        return self.op in ("max", "min", "and", "or")
+        return self.op in (Op.MAX, Op.MIN, Op.AND, Op.OR)
 
     def identity(self, types: Sequence[DType]) -> tuple[float, ...]:
         lowest, highest = dtypes.bounds(types[0])
         all_bits = -1 if types[0].kind == "i" else highest
-        return ({"mul": 1, "max": lowest, "min": highest, "and": all_bits}.get(self.op, 0),)
+        return ({Op.MUL: 1, Op.MAX: lowest, Op.MIN: highest, Op.AND: all_bits}.get(self.op, 0),)
 
     def combine(self, a: State, b: State) -> State:
         return (ir.apply(self.op, a[0], b[0]),)
 
     def tile(self, states: Sequence[State]) -> State:
         terms = [term for (term,) in states]
-        if self.op == "add" and all(x.op == "mul" and x.dtype.kind == "f" for x in terms):
+        if self.op is Op.ADD and all(x.op is Op.MUL and x.dtype.kind == "f" for x in terms):
             chains = [terms[start : start + 4] for start in range(0, len(terms), 4)]
             states = [(functools.reduce(_add_product, chain),) for chain in chains]
         return super().tile(states)
@@ -122,7 +122,9 @@ def _add_product(total: Node, product: Node) -> Node:
     return ir.fma(product.args[0], product.args[1], total)
 
 
-SUM, PRODUCT, MAX, MIN, AND, OR, XOR = map(Plain, ("add", "mul", "max", "min", "and", "or", "xor"))
+SUM, PRODUCT, MAX, MIN, AND, OR, XOR = map(
+    Plain, (Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR)
+)
 
 
 @dataclass(frozen=True)
@@ -164,7 +166,7 @@ class ArgExtreme(Reducer):
         return state[-1:]
 
     def tile(self, states: Sequence[State]) -> State:
-        if any(state[-1].op != "position" for state in states):
+        if any(state[-1].op is not Op.POSITION for state in states):
             return super().tile(states)
         return pairwise(states, self.earlier_or_better)  # the indices rise along the tile
 
@@ -297,7 +299,7 @@ class LogSumExpRest(Reducer):
         return ir.maximum(a[0], b[0]), higher + (1 + lower) * ir.decay(gap)
 
     def finish(self, state: State, count: Node) -> State:
-        return (state[0] + ir.apply("log1p", state[1]),)
+        return (state[0] + ir.apply(Op.LOG1P, state[1]),)
 
 
 @dataclass(frozen=True, repr=False)
@@ -310,7 +312,7 @@ class Recorded(Reducer):
     @property
     def selects(self) -> bool:
         # Code that looks at bits is tied to its types, so it too must be left as narrow as it is.
-        return any(node.op == "bitcast" for node in ir.walk(self.combined))
+        return any(node.op is Op.BITCAST for node in ir.walk(self.combined))
 
     def identity(self, types: Sequence[DType]) -> tuple[float, ...]:
         return tuple(ir.value_of(field).item() for field in self.nothing)
@@ -320,12 +322,12 @@ class Recorded(Reducer):
 
         def instantiate(node: Node) -> Node:
             dtype = retyped.get(node.dtype, node.dtype)
-            if node.op == "variable":
-                side, number = node.attr
+            if node.op is Op.VARIABLE:
+                side, number = node.name
                 return (a if side == "a" else b)[int(number)]
-            if node.op in ("const", "literal"):
+            if node.op in (Op.CONST, Op.LITERAL):
                 return ir.const(ir.value_of(node), dtype)
-            if node.op == "cast":
+            if node.op is Op.CAST:
                 return ir.cast(node.args[0], dtype)
             return Node(node.op, node.args, dtype, (), node.attr)
 

@@ -7,23 +7,23 @@ from typing import Any
 import numpy as np
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.graph import Graph
 from foldry.core import sizes
 from foldry.core.dtypes import FLOAT32, FLOAT64, HALVES, DType, is_time
 from foldry.core.sizes import Symbolic
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative,
-    "max": np.maximum, "min": np.minimum, "lt": np.less, "le": np.less_equal, "eq": np.equal,
-    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert,
-    "shl": np.left_shift, "shr": np.right_shift, "select": np.where, "rare": np.where,
-    "fallback": np.where, "rem": np.fmod,
-    "quot": lambda a, b: (a - np.fmod(a, b)) // b,
-    "fma": lambda a, b, c: a.astype(np.longdouble) * b + c,
-    "erf": np.vectorize(math.erf, otypes=[float]),
-    "erfc": np.vectorize(math.erfc, otypes=[float]),
-    "cast": lambda x: x,
+_ELEMENTWISE: dict[Op, Callable[..., Any]] = {
+    Op.SUB: np.subtract, Op.MUL: np.multiply, Op.DIV: np.divide, Op.NEG: np.negative,
+    Op.MAX: np.maximum, Op.MIN: np.minimum, Op.LT: np.less, Op.LE: np.less_equal, Op.EQ: np.equal,
+    Op.AND: np.bitwise_and, Op.OR: np.bitwise_or, Op.XOR: np.bitwise_xor, Op.NOT: np.invert,
+    Op.SHL: np.left_shift, Op.SHR: np.right_shift, Op.SELECT: np.where, Op.RARE: np.where,
+    Op.FALLBACK: np.where, Op.REM: np.fmod,
+    Op.QUOT: lambda a, b: (a - np.fmod(a, b)) // b,
+    Op.FMA: lambda a, b, c: a.astype(np.longdouble) * b + c,
+    Op.ERF: np.vectorize(math.erf, otypes=[float]),
+    Op.ERFC: np.vectorize(math.erfc, otypes=[float]),
+    Op.CAST: lambda x: x,
 }  # fmt: skip
 
 
@@ -62,7 +62,7 @@ class Evaluator:
             for node in ir.walk(roots):
                 if node not in values:
                     value = self.compute(node, [values[arg] for arg in node.args])
-                    values[node] = value if node.op == "reduce" else self._typed(node, value)
+                    values[node] = value if node.op is Op.REDUCE else self._typed(node, value)
         return [values[root] for root in roots]
 
     def held_as(self, dtype: DType) -> DType:
@@ -77,53 +77,55 @@ class Evaluator:
     def compute(self, node: Node, args: list[Any]) -> Any:
         shape = tuple(map(self._size, node.shape))
         match node.op:
-            case "input":
-                array = self.arrays[node.attr[0]]
-                return (array.real, array.imag)[node.attr[1]] if array.dtype.kind == "c" else array
-            case "scalar":
-                return self.arrays[node.attr]
-            case "const" | "literal":
+            case Op.INPUT:
+                array = self.arrays[node.number]
+                return (
+                    (array.real, array.imag)[node.component] if array.dtype.kind == "c" else array
+                )
+            case Op.SCALAR:
+                return self.arrays[node.number]
+            case Op.CONST | Op.LITERAL:
                 return ir.value_of(node)
-            case "size":
-                return self._size(node.attr)
-            case "position":
-                spanned = [size if axis in node.attr else 1 for axis, size in enumerate(shape)]
+            case Op.SIZE:
+                return self._size(node.size)
+            case Op.POSITION:
+                spanned = [size if axis in node.axes else 1 for axis, size in enumerate(shape)]
                 return np.broadcast_to(np.arange(math.prod(spanned)).reshape(spanned), shape)
-            case "view":
+            case Op.VIEW:
                 if 0 in shape:
                     return np.empty(shape)
                 grid = np.indices(shape, sparse=True)
                 indices = tuple(
                     self._size(start) + (0 if axis is None else step * grid[axis])
-                    for axis, start, step in node.attr
+                    for axis, start, step in node.sources
                 )
                 return np.broadcast_to(args[0][indices], shape)
-            case "reshape":
+            case Op.RESHAPE:
                 return args[0].reshape(shape)
-            case "gather":
+            case Op.GATHER:
                 return args[0][tuple(args[1:])]
-            case "require":
-                if self._size(node.attr[0]) < 0:
-                    raise node.attr[1].exception()
+            case Op.REQUIRE:
+                if self._size(node.margin) < 0:
+                    raise node.failure.exception()
                 return args[0]
-            case "check":
+            case Op.CHECK:
                 if args[1].any():
-                    raise node.attr.exception()
+                    raise node.failure.exception()
                 return args[0]
-            case "reduce":
+            case Op.REDUCE:
                 return self._reduce(node, args, shape)
-            case "part":
-                return args[0][node.attr]
-            case "bitcast":
+            case Op.PART:
+                return args[0][node.field]
+            case Op.BITCAST:
                 return args[0].astype(node.args[0].dtype).view(node.dtype)
-            case "cast" if node.dtype in HALVES or args[0].dtype in HALVES:
+            case Op.CAST if node.dtype in HALVES or args[0].dtype in HALVES:
                 return args[0].astype(FLOAT64)
-        name = node.attr if node.op == "libm" else node.op
+        name = node.name if node.op is Op.LIBM else node.op
         return (_ELEMENTWISE.get(name) or getattr(np, name))(*args)
 
     def _reduce(self, node: Node, fields: list[Any], shape: tuple[int, ...]) -> list[Any]:
         """Halve along the reduced axes, with nothing but the reducer's identity and combine."""
-        reducer, axes = node.attr
+        reducer, axes = node.reducer, node.axes
         types = [field.dtype for field in node.args]
         a, b = ([ir.variable((side, i), t) for i, t in enumerate(types)] for side in "ab")
         combined = reducer.combine(tuple(a), tuple(b))

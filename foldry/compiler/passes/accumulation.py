@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir import Node, Op, graph
 from foldry.compiler.ir.nest import Nest
 from foldry.compiler.ir.reducers import SUM, State
 from foldry.compiler.passes.searching import position_of
@@ -21,13 +21,13 @@ class Accumulation(NamedTuple):
 
 
 def total_types(fold: Node) -> list[DType]:
-    widen = not fold.attr[0].selects
+    widen = not fold.reducer.selects
     return [FLOAT64 if widen and field.dtype == FLOAT32 else field.dtype for field in fold.args]
 
 
 def accumulation(fold: Node, tile: int, lane_bytes: int) -> Accumulation:
     """For tiles of `tile` elements. No type narrower than `lane_bytes` would be any quicker."""
-    reducer = fold.attr[0]
+    reducer = fold.reducer
     if not reducer.selects and any(field.dtype.kind == "f" for field in fold.args):
         return Accumulation(fold.args, FLOAT_TILES)
     if reducer == SUM and (source := _widened_from(fold.args[0])) is not None:
@@ -43,13 +43,13 @@ def accumulation(fold: Node, tile: int, lane_bytes: int) -> Accumulation:
 
 def _widened_from(node: Node) -> DType | None:
     """The type of `x` if the node is an integer cast of `x`, masked with zeros or not."""
-    if node.op == "select" and ir.is_const(node.args[2], 0):
+    if node.op is Op.SELECT and ir.is_const(node.args[2], 0):
         return _widened_from(node.args[1])
-    return node.args[0].dtype if node.op == "cast" and node.args[0].dtype.kind in "biu" else None
+    return node.args[0].dtype if node.op is Op.CAST and node.args[0].dtype.kind in "biu" else None
 
 
 def _narrowed(node: Node, dtype: DType) -> Node:
-    if node.op == "select":
+    if node.op is Op.SELECT:
         return ir.select(node.args[0], _narrowed(node.args[1], dtype), 0)
     return ir.cast(node.args[0], dtype)
 
@@ -58,15 +58,15 @@ def narrow_positions(nest: Nest, beside_bytes: int = 8) -> Nest:
     """Carry an arg-reduction's index in 32 bits where it fits, beside values up to so wide."""
 
     def narrow(node: Node) -> Node:
-        if node.op == "reduce" and (position := position_of(node)) is not None:
+        if node.op is Op.REDUCE and (position := position_of(node)) is not None:
             *values, index = node.args
             if values[0].dtype.itemsize <= beside_bytes:
-                short = Node("position", (), INT32, (), position.attr)
+                short = Node(Op.POSITION, (), INT32, (), position.place)
                 if index is not position:
                     short = ir.select(index.args[0], short, dtypes.bounds(INT32)[1])
                 return node.with_args([*values, short])
-        if node.op == "part":
-            return ir.cast(graph.parts(node.args[0])[node.attr], node.dtype)
+        if node.op is Op.PART:
+            return ir.cast(graph.parts(node.args[0])[node.field], node.dtype)
         return node
 
     return nest.rewritten(narrow) if nest.compact else nest

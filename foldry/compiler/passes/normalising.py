@@ -7,17 +7,17 @@ the cost of one more rounding. No other division is safe: `x / x.max()` must rea
 
 from foldry.abi.program import Role
 from foldry.compiler import ir
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.nest import Nest
 from foldry.compiler.ir.reducers import MAX, SUM, Reducer
 
 
 def use_ranges(nest: Nest) -> Nest:
     def rule(node: Node) -> Node:
-        if node.op == "exp" and node.args[0].op == "sub" and _is_fold(MAX, *node.args[0].args):
+        if node.op is Op.EXP and node.args[0].op is Op.SUB and _is_fold(MAX, *node.args[0].args):
             return ir.decay(node.args[0])
         if (
-            node.op == "div"
+            node.op is Op.DIV
             and node.args[0].attr == ir.NEVER_POSITIVE
             and _is_fold(SUM, *node.args)
         ):
@@ -28,7 +28,7 @@ def use_ranges(nest: Nest) -> Nest:
 
 
 def _is_fold(reducer: Reducer, element: Node, result: Node) -> bool:
-    if result.op != "part":
+    if result.op is not Op.PART:
         return False
     (fold,) = result.args
-    return bool(fold.attr == (reducer, Role.REDUCED)) and fold.args == (element,)
+    return (fold.reducer, fold.role) == (reducer, Role.REDUCED) and fold.args == (element,)

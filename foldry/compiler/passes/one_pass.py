@@ -8,7 +8,7 @@ import math
 
 from foldry.abi.program import Role
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir import Node, Op, graph
 from foldry.compiler.ir.kernel import is_stage_result, stages
 from foldry.compiler.ir.reducers import MAX, OR, SUM, LogSumExp, Moments, Reducer, State
 
@@ -17,11 +17,11 @@ def merge_stages(values: list[Node]) -> tuple[Node, ...]:
     tops: dict[Node, Node] = {}
 
     def rule(node: Node) -> Node:
-        if node.op != "part" or node.args[0].attr != (SUM, Role.REDUCED):
+        if not is_stage_result(node) or node.args[0].reducer != SUM:
             return node
         (term,) = node.args[0].args
         keep = None
-        if term.op == "select" and ir.is_const(term.args[2], 0):
+        if term.op is Op.SELECT and ir.is_const(term.args[2], 0):
             keep, term, _ = term.args
         if node.dtype.kind != "f" or (keep is not None and stages([keep])):
             return node
@@ -32,20 +32,20 @@ def merge_stages(values: list[Node]) -> tuple[Node, ...]:
 
 def _exponentials(term: Node, keep: Node | None, tops: dict[Node, Node]) -> Node | None:
     """sum(exp(x - c)) = total * exp(top - c), where c comes from max(x), which is top."""
-    found = _centred(term.args[0], MAX, keep) if term.op == "exp" else None
+    found = _centred(term.args[0], MAX, keep) if term.op is Op.EXP else None
     if found is None:
         return None
     x, centre, maximum = found
     top, total = _folded(LogSumExp(), x, keep)
     tops[maximum] = top
-    rescaled = ir.select(top < math.inf, total, 1) * ir.apply("exp", top - centre)
+    rescaled = ir.select(top < math.inf, total, 1) * ir.apply(Op.EXP, top - centre)
     # A row with nothing kept sums to 0, though its top and its centre may both be -inf.
     return rescaled if keep is None else ir.select(_folded(OR, keep, None)[0], rescaled, 0)
 
 
 def _squares(term: Node, keep: Node | None) -> Node | None:
     """sum((x - c) ** 2) = squares + count * (mean - c) ** 2, where c comes from sum(x)."""
-    squared = term.op == "mul" and term.args[0] is term.args[1]
+    squared = term.op is Op.MUL and term.args[0] is term.args[1]
     found = _centred(term.args[0], SUM, keep) if squared else None
     if found is None:
         return None
@@ -57,16 +57,16 @@ def _squares(term: Node, keep: Node | None) -> Node | None:
 
 def _centred(node: Node, reducer: Reducer, keep: Node | None) -> tuple[Node, Node, Node] | None:
     """(x, c, r) if the node is x - c, and c is one value a row that comes from r = reducer(x)."""
-    if node.op != "sub":
+    if node.op is not Op.SUB:
         return None
     x, centre = node.args
     (result,) = _folded(reducer, x, keep)
-    sources = ir.walk([centre], lambda node: node.op == "part")
-    per_row = all(is_stage_result(n) for n in sources if n.op in ("part", "load", "position"))
+    sources = ir.walk([centre], lambda node: node.op is Op.PART)
+    per_row = all(is_stage_result(n) for n in sources if n.op in (Op.PART, Op.LOAD, Op.POSITION))
     return (x, centre, result) if per_row and result in sources else None
 
 
 def _folded(reducer: Reducer, x: Node, keep: Node | None) -> State:
     state = reducer.lift((x,), x)
     fields = state if keep is None else reducer.mask(keep, state)
-    return graph.parts(Node("reduce", fields, fields[0].dtype, (), (reducer, int(Role.REDUCED))))
+    return graph.parts(Node(Op.REDUCE, fields, fields[0].dtype, (), (reducer, int(Role.REDUCED))))

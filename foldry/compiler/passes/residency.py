@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from foldry.abi.program import Role
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir import Node, Op, graph
 from foldry.compiler.ir.kernel import Place, Store, is_stage_result, stages
 from foldry.compiler.ir.nest import Nest, Operand
 from foldry.core import sizes
@@ -21,8 +21,8 @@ _LINE_ELEMENTS = 16
 
 
 def _is_costly(node: Node) -> bool:
-    is_nested = node.op == "part" and not is_stage_result(node)
-    return is_nested or node.op in ir.FUNCTIONS or node.op == "fallback"
+    is_nested = node.op is Op.PART and not is_stage_result(node)
+    return is_nested or node.op in ir.FUNCTIONS or node.op is Op.FALLBACK
 
 
 def worth_keeping(stores: tuple[Store, ...], varies: Callable[[Node], bool]) -> dict[Node, Node]:
@@ -34,7 +34,7 @@ def worth_keeping(stores: tuple[Store, ...], varies: Callable[[Node], bool]) -> 
         earlier = dict(first_fold)
 
         def stop(node: Node, earlier: dict[Node, Node] = earlier) -> bool:
-            return node in earlier or node.op in ("part", "fallback")
+            return node in earlier or node.op in (Op.PART, Op.FALLBACK)
 
         readers: Sequence[Node | None] = folds  # None stands for the last pass, which only stores
         for fold in readers or [None]:
@@ -61,9 +61,9 @@ def for_row(nest: Nest, roots: Sequence[Node], row: int) -> tuple[Node, ...]:
     start = row_pitch(nest.loops[nest.of(Role.REDUCED)[-1]].extent) * row
 
     def rule(node: Node) -> Node:
-        if node.op not in ("keep", "recall"):
+        if node.op not in (Op.KEEP, Op.RECALL):
             return node
-        return Node(node.op, node.args, node.dtype, (), Place(node.attr.operand, start))
+        return Node(node.op, node.args, node.dtype, (), Place(node.place.operand, start))
 
     return ir.rewrite(roots, rule)
 
@@ -92,11 +92,11 @@ def keep_rows(nest: Nest, room: int, lane: int, columns: int) -> Nest:
             keeping = dict(known)
             for node in own:
                 (value,) = ir.substitute([node], keeping)
-                keeping[node] = Node("keep", (value,), node.dtype, (), places[node])
+                keeping[node] = Node(Op.KEEP, (value,), node.dtype, (), places[node])
             parts = graph.parts(fold.with_args(ir.substitute(fold.args, keeping)))
             finished.update(zip(graph.parts(fold), parts, strict=True))
             # The operand of a recall is there only to order it after the fold that keeps it.
-            finished.update((x, Node("recall", parts[:1], x.dtype, (), places[x])) for x in own)
+            finished.update((x, Node(Op.RECALL, parts[:1], x.dtype, (), places[x])) for x in own)
         known |= finished
     resident = dataclasses.replace(nest, operands=(*nest.operands, *rows))
     return resident.with_values(ir.substitute(nest.values, known))

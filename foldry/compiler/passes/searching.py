@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.kernel import Store, stages
 from foldry.compiler.ir.reducers import AND, MAX, MIN, OR, ArgExtreme, State
 from foldry.core.dtypes import BOOL
@@ -39,30 +39,31 @@ class _Rough(ArgExtreme):
 
 def _as_given(value: Node) -> Node:
     """An arg-reduction takes its bools as bytes."""
-    return value.args[0] if value.op == "cast" and value.args[0].dtype == BOOL else value
+    return value.args[0] if value.op is Op.CAST and value.args[0].dtype == BOOL else value
 
 
 def position_of(fold: Node) -> Node | None:
     """The position that an arg-reduction takes for an element's index, masked or not."""
     index = fold.args[-1]
-    if index.op == "select" and index.args[2].op == "const":
+    if index.op is Op.SELECT and index.args[2].op is Op.CONST:
         index = index.args[1]
-    is_plain = index.op == "position" and not index.args
-    return index if is_plain and isinstance(fold.attr[0], ArgExtreme) else None
+    is_plain = index.op is Op.POSITION and not index.args
+    return index if is_plain and isinstance(fold.reducer, ArgExtreme) else None
 
 
 def rough(fold: Node) -> Node:
     """A fold that only finds the tile with the answer; the fold itself if it has no such form."""
-    reducer, role = fold.attr
     if len(fold.args) != 2 or (position := position_of(fold)) is None:
         return fold
+    reducer = fold.reducer
+    assert isinstance(reducer, ArgExtreme)
     rougher = _Rough(reducer.largest, masked=position is not fold.args[-1])
-    return Node("reduce", fold.args, fold.dtype, (), (rougher, role))
+    return Node(Op.REDUCE, fold.args, fold.dtype, (), (rougher, fold.role))
 
 
 def is_settled(fold: Node, best: Node) -> Node | None:
     """Whether no later element can change a fold of bools whose first field is `best` so far."""
-    reducer, element = fold.attr[0], fold.args[0]
+    reducer, element = fold.reducer, fold.args[0]
     if isinstance(reducer, ArgExtreme):
         reducer, element = MAX if reducer.largest else MIN, _as_given(element)
     if element.dtype != BOOL or reducer not in (OR, MAX, AND, MIN):
@@ -79,5 +80,5 @@ def may_stop_early(stores: Sequence[Store]) -> bool:
 
 
 def has_search(stores: Sequence[Store]) -> bool:
-    folds = (node for node in ir.walk(store.value for store in stores) if node.op == "reduce")
+    folds = (node for node in ir.walk(store.value for store in stores) if node.op is Op.REDUCE)
     return may_stop_early(stores) or any(rough(fold) is not fold for fold in folds)

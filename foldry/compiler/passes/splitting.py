@@ -10,7 +10,7 @@ from typing import NamedTuple
 from foldry.abi.program import Role
 from foldry.abi.variant import WORKSPACE, Derived
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir import Node, Op, graph
 from foldry.compiler.ir.kernel import Place, Store, stages
 from foldry.compiler.ir.nest import GONE, Loop, Nest, Operand, Window
 from foldry.compiler.passes import fallbacks
@@ -55,7 +55,7 @@ class _Splitter:
                 stores, merged_fold = self._through_workspace(fold, known)
                 partial += stores
                 for part in graph.parts(fold):
-                    merged[part] = Node("part", (merged_fold,), part.dtype, (), part.attr)
+                    merged[part] = Node(Op.PART, (merged_fold,), part.dtype, (), part.field)
             results = []
             if folds is all_stages[-1]:
                 results = self._own_stores(known | merged, per_element=False)
@@ -65,7 +65,7 @@ class _Splitter:
                 for part, value in merged.items():
                     place = self._allocate(part.dtype, per_chunk=False)
                     results.append(Store(place, value, per_element=False))
-                    known[part] = Node("load", (), part.dtype, (), place)
+                    known[part] = Node(Op.LOAD, (), part.dtype, (), place)
             passes += [self._walking(partial), self._merging(results)]
         if mapped := self._own_stores(known, per_element=True):
             passes.append(self._walking(mapped))
@@ -77,8 +77,8 @@ class _Splitter:
         stores, loads = [], []
         for number, dtype in enumerate(total_types(fold)):
             place = self._allocate(dtype, per_chunk=True)
-            stores.append(Store(place, Node("part", (chunk_fold,), dtype, (), number), False))
-            loads.append(Node("load", (), dtype, (), place))
+            stores.append(Store(place, Node(Op.PART, (chunk_fold,), dtype, (), number), False))
+            loads.append(Node(Op.LOAD, (), dtype, (), place))
         return stores, fold.with_args(loads)
 
     def _own_stores(self, known: dict[Node, Node], per_element: bool) -> list[Store]:

@@ -7,7 +7,7 @@ import dataclasses
 
 from foldry.abi.program import Role
 from foldry.compiler import ir
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.nest import GONE, Loop, Nest
 
 
@@ -19,14 +19,14 @@ def unroll(nest: Nest, loop: int) -> Nest:
 
     # Copies come first and folds go second: a fold is what tells `shifted` to leave a stage alone.
     def copy_elements(node: Node) -> Node:
-        if node.op not in ir.FOLDS or node.attr[1] != role:
+        if node.op not in ir.FOLDS or node.role != role:
             return node
         states = [nest.shifted(node.args, loop, step) for step in range(extent)]
-        return node.with_args(node.attr[0].tile(states))
+        return node.with_args(node.reducer.tile(states))
 
     def drop_fold(node: Node) -> Node:
-        if node.op == "part" and node.args[0].attr[1] == role:
-            return ir.cast(node.args[0].args[node.attr], node.dtype)
+        if node.op is Op.PART and node.args[0].role == role:
+            return ir.cast(node.args[0].args[node.field], node.dtype)
         return node
 
     stores = []

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from foldry.compiler import ir
-from foldry.compiler.ir import graph, reference
+from foldry.compiler.ir import Op, graph, reference
 from foldry.compiler.ir.reducers import Recorded
 from foldry.core import dtypes, trees
 from foldry.core.dtypes import FLOAT64, INT64, DType
@@ -35,7 +35,7 @@ from foldry.frontend.tracing.tracer import Parts, Tracer
 
 State: TypeAlias = tuple[Any, ...]
 
-_ALLOWED_IN_COMBINE = ir.ELEMENTWISE | {"variable", "const", "literal"}
+_ALLOWED_IN_COMBINE = ir.ELEMENTWISE | {Op.VARIABLE, Op.CONST, Op.LITERAL}
 
 
 class Reducer(ABC):

@@ -7,7 +7,7 @@ from typing import Any
 import dask.array as da
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir import Node, Op, graph
 from foldry.core import trees
 from foldry.frontend.api.trace import trace
 from foldry.frontend.dask.planning import Planner
@@ -29,7 +29,7 @@ def lazy_call(
     inputs += map(adopted, traced.captured)
 
     def with_number(node: Node) -> Node:
-        return graph.literal(inputs[node.attr], node.dtype) if node.op == "scalar" else node
+        return graph.literal(inputs[node.number], node.dtype) if node.op is Op.SCALAR else node
 
     roots = ir.rewrite(traced.roots, with_number)
     results = Planner(inputs, target).outputs([output.spec for output in traced.outputs], roots)

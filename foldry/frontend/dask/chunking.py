@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.graph import Source
 from foldry.core.errors import UnsupportedError, unsupported
 from foldry.core.sizes import Shape
@@ -58,16 +58,16 @@ def common(cuts: Iterable[Cuts]) -> Cuts:
 def links(node: Node) -> list[Links]:
     """For each operand. Along a linked axis, a chunk of the node needs just that chunk of it."""
     match node.op:
-        case "view":
-            return [tuple(_through_view(node, axis) for axis in range(len(node.attr)))]
-        case "reshape":
+        case Op.VIEW:
+            return [tuple(_through_view(node, axis) for axis in range(len(node.sources)))]
+        case Op.RESHAPE:
             return [_through_reshape(node.args[0].shape, node.shape)]
-        case "gather":
+        case Op.GATHER:
             source, *indices = node.args
             counted = map(_counted_axis, itertools.repeat(node), indices, source.shape)
             return [tuple(counted), *(_through_broadcast(node, index) for index in indices)]
-        case "reduce":
-            kept = tuple(None if axis in node.attr[1] else axis for axis in range(len(node.shape)))
+        case Op.REDUCE:
+            kept = tuple(None if axis in node.axes else axis for axis in range(len(node.shape)))
             return [kept] * len(node.args)
     return [_through_broadcast(node, operand) for operand in node.args]
 
@@ -78,7 +78,7 @@ def _through_broadcast(node: Node, operand: Node) -> Links:
 
 
 def _through_view(view: Node, axis: int) -> int | None:
-    source: Source = view.attr[axis]
+    source = view.sources[axis]
     whole = source.axis is not None and view.shape[source.axis] == view.args[0].shape[axis]
     return source.axis if whole and source == Source(source.axis) else None
 
@@ -93,9 +93,9 @@ def _through_reshape(old: Shape, new: Shape) -> Links:
 
 def _counted_axis(gather: Node, index: Node, size: object) -> int | None:
     """The axis of the result, if the index merely counts along the whole of one."""
-    if index.op != "position" or len(index.attr) != 1 or index.shape[index.attr[0]] != size:
+    if index.op is not Op.POSITION or len(index.axes) != 1 or index.shape[index.axes[0]] != size:
         return None
-    return _through_broadcast(gather, index)[int(index.attr[0])]
+    return _through_broadcast(gather, index)[index.axes[0]]
 
 
 def inherited(node: Node, operands: Sequence[Cuts]) -> Cuts | None:
@@ -112,8 +112,8 @@ def inherited(node: Node, operands: Sequence[Cuts]) -> Cuts | None:
 
 def rearranged_axes(node: Node) -> set[int]:
     """The axes that a slice or a reshape makes, and that cannot be made a chunk at a time."""
-    if node.op == "view":
-        return {source.axis for source in node.attr} - {None, *links(node)[0]}
-    if node.op == "reshape":
+    if node.op is Op.VIEW:
+        return {axis for axis, _, _ in node.sources if axis is not None}.difference(links(node)[0])
+    if node.op is Op.RESHAPE:
         return set(range(len(node.shape))).difference(links(node)[0])
     return set()

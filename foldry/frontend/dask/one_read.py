@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from foldry.abi.program import Role
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir import Node, Op, graph
 from foldry.compiler.ir.kernel import Place
 from foldry.compiler.passes.one_pass import merge_stages
 from foldry.core.sizes import Shape
@@ -17,7 +17,7 @@ Frame = tuple[Shape, tuple[int, ...]]  # the shape that a reduction runs over, a
 
 
 def frame_of(fold: Node) -> Frame:
-    return fold.args[0].shape, fold.attr[1]
+    return fold.args[0].shape, fold.axes
 
 
 def in_one_read(roots: Sequence[Node], frame: Frame) -> tuple[Node, ...]:
@@ -25,7 +25,7 @@ def in_one_read(roots: Sequence[Node], frame: Frame) -> tuple[Node, ...]:
     row = _Row(frame)
 
     def rule(node: Node) -> Node:
-        if node.op != "part" or frame_of(node.args[0]) != frame:
+        if node.op is not Op.PART or frame_of(node.args[0]) != frame:
             return node
         (streamed,) = merge_stages([row.element(node)])
         return graph.broadcast_to(row.array(streamed), node.shape)
@@ -55,30 +55,30 @@ class _Row:
         return self.arrays[root]
 
     def _sees_into(self, node: Node) -> bool:
-        if node.op == "part":
+        if node.op is Op.PART:
             return frame_of(node.args[0]) == self.frame
-        return node.op in ir.ELEMENTWISE or node.op in ("reduce", "const") or _repeated(node)
+        return node.op in ir.ELEMENTWISE or node.op in (Op.REDUCE, Op.CONST) or _repeated(node)
 
     def _element(self, node: Node) -> Node:
         if not self._sees_into(node):
             shape, axes = self.frame
             own = (1,) * (len(shape) - len(node.shape)) + node.shape
             if all(own[axis] == 1 for axis in axes):
-                return Node("param", (), node.dtype, (), len(self.elements))
-            return Node("load", (), node.dtype, (), Place(len(self.elements)))
+                return Node(Op.PARAM, (), node.dtype, (), len(self.elements))
+            return Node(Op.LOAD, (), node.dtype, (), Place(len(self.elements)))
         args = tuple(self.elements[arg] for arg in node.args)
-        if node.op == "view":
+        if node.op is Op.VIEW:
             return args[0]
-        attr = (node.attr[0], int(Role.REDUCED)) if node.op == "reduce" else node.attr
+        attr = (node.reducer, int(Role.REDUCED)) if node.op is Op.REDUCE else node.attr
         return Node(node.op, args, node.dtype, (), attr)
 
     def _array(self, node: Node, args: list[Node]) -> Node:
-        if node.op != "reduce":
+        if node.op is not Op.REDUCE:
             return elementwise_over(node, args)
         shape, axes = self.frame
         fields = tuple(graph.broadcast_to(arg, shape) for arg in args)
         kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-        return Node("reduce", fields, node.dtype, kept, (node.attr[0], axes))
+        return Node(Op.REDUCE, fields, node.dtype, kept, (node.reducer, axes))
 
 
 def elementwise_over(element: Node, arrays: Sequence[Node]) -> Node:
@@ -89,7 +89,7 @@ def elementwise_over(element: Node, arrays: Sequence[Node]) -> Node:
 
 def _repeated(node: Node) -> bool:
     """Whether it is a view that does no more than broadcasting would."""
-    if node.op != "view":
+    if node.op is not Op.VIEW:
         return False
     (operand,), (links,) = node.args, chunking.links(node)
     axes = enumerate(operand.shape, len(node.shape) - len(operand.shape))

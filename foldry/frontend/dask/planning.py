@@ -16,7 +16,7 @@ import dask.utils
 import numpy as np
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir import Node, Op, graph
 from foldry.compiler.ir.graph import Output, Source
 from foldry.compiler.passes import fallbacks
 from foldry.core.errors import unsupported
@@ -41,7 +41,7 @@ class Planner:
         while ready := self._survey(roots):
             roots = _careful_across_chunks(roots, set(ready))
             ready = self._survey(roots)
-            for frame in dict.fromkeys(frame_of(node) for node in ready if node.op == "reduce"):
+            for frame in dict.fromkeys(frame_of(node) for node in ready if node.op is Op.REDUCE):
                 roots = in_one_read(roots, frame)
             roots = ir.substitute(roots, self._crossed(self._survey(roots)))
         parts = iter(roots)
@@ -58,7 +58,7 @@ class Planner:
         for node in ir.walk(roots, self._cuts.__contains__):
             if node in self._cuts or not all(arg in self._cuts for arg in node.args):
                 continue
-            if node.op == "input" and isinstance(array := self._inputs[node.attr[0]], da.Array):
+            if node.op is Op.INPUT and isinstance(array := self._inputs[node.number], da.Array):
                 self._cuts[node] = chunking.cuts_of(array.chunks)
             elif (cuts := chunking.inherited(node, [self._cuts[x] for x in node.args])) is None:
                 ready.append(node)
@@ -71,16 +71,16 @@ class Planner:
         replacements = {}
         siblings: defaultdict[Frame, list[Node]] = defaultdict(list)
         for node in nodes:
-            if node.op == "reduce":
+            if node.op is Op.REDUCE:
                 siblings[frame_of(node)].append(node)
                 continue
             if 0 in node.shape:
                 replacements[node] = graph.broadcast_to(ir.const(0, node.dtype), node.shape)
                 continue
             source = self._array_of(node.args[0])
-            if node.op == "reshape":
+            if node.op is Op.RESHAPE:
                 replacements[node] = self._input(_reshaped(source, node), node.shape)
-            elif node.op == "view":
+            elif node.op is Op.VIEW:
                 replacements[node] = self._sliced(node, source)
             else:
                 replacements[node] = node.with_args([self._joined(node, source), *node.args[1:]])
@@ -98,7 +98,7 @@ class Planner:
         for fold in folds:
             own = tuple(next(local) for _ in fold.args)
             kept = tuple(1 if axis in axes else size for axis, size in enumerate(own[0].shape))
-            states += tasks.carried_state(Node("reduce", own, fold.dtype, kept, fold.attr))
+            states += tasks.carried_state(Node(Op.REDUCE, own, fold.dtype, kept, fold.attr))
         merge = functools.partial(tasks.merge, tasks.merger(folds, self._target))
         merged = da.reduction(
             sweep.run([_output(x) for x in states], self._target),
@@ -119,16 +119,16 @@ class Planner:
 
     def _sliced(self, view: Node, source: Any) -> Node:
         """Dask slices, reading only the chunks it must; transposes and broadcasts stay fused."""
-        shape = tuple(1 if axis is None else view.shape[axis] for axis, _, _ in view.attr)
+        shape = tuple(1 if axis is None else view.shape[axis] for axis, _, _ in view.sources)
         slices = [slice(None)] * len(shape)
         for axis, link in enumerate(chunking.links(view)[0]):
             if link is None:
-                _, start, step = view.attr[axis]
+                _, start, step = view.sources[axis]
                 start, length, _ = chunking.known((start, shape[axis], view.args[0].shape[axis]))
                 stop = start + length * step
                 slices[axis] = slice(start, stop if stop >= 0 else None, step)
         sliced = self._input(source[tuple(slices)], shape)
-        return graph.view(sliced, view.shape, [Source(axis) for axis, _, _ in view.attr])
+        return graph.view(sliced, view.shape, [Source(axis) for axis, _, _ in view.sources])
 
     def _joined(self, gather: Node, source: Any) -> Node:
         """The source of a gather, with one chunk along each axis that the indices range over."""
@@ -161,11 +161,10 @@ class Planner:
         return [arrays[number] for number in range(len(outputs))]
 
     def _array_of(self, node: Node) -> Any:
-        if node.op != "input":
+        if node.op is not Op.INPUT:
             return self._stored([_output(node)])[0]
-        number, part = node.attr
-        array = self._inputs[number]
-        return (array.real, array.imag)[part] if array.dtype.kind == "c" else array
+        array = self._inputs[node.number]
+        return (array.real, array.imag)[node.component] if array.dtype.kind == "c" else array
 
     def _input(self, array: Any, shape: Shape) -> Node:
         self._inputs.append(array)
@@ -179,7 +178,7 @@ def _careful_across_chunks(roots: Sequence[Node], crossing: set[Node]) -> Sequen
     """
 
     def rule(node: Node) -> Node:
-        crosses = node.op == "fallback" and not crossing.isdisjoint(fallbacks.careful_folds(node))
+        crosses = node.op is Op.FALLBACK and not crossing.isdisjoint(fallbacks.careful_folds(node))
         return node.args[1] if crosses else node
 
     return ir.rewrite(roots, rule)

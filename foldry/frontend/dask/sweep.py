@@ -10,7 +10,7 @@ import dask.array as da
 import numpy as np
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir import Node, Op, graph
 from foldry.compiler.ir.graph import Output, Source
 from foldry.core import sizes
 from foldry.core.dtypes import INT64, DType
@@ -80,13 +80,13 @@ class Sweep:
         shape = _chunk_shape(node.shape, along)
         if _is_read(node, along):
             return self._read(self._array_of(node), along)
-        if node.op == "view" and any(sizes.names(source.start) for source in node.attr):
+        if node.op is Op.VIEW and any(sizes.names(source.start) for source in node.sources):
             raise chunking.needs_sizes()
-        if node.op == "size":
-            return self._size(node.attr)
-        if node.op == "position":
+        if node.op is Op.SIZE:
+            return self._size(node.size)
+        if node.op is Op.POSITION:
             return self._position(node, along)
-        if node.op == "gather":  # an index that follows the source's chunks counts within them
+        if node.op is Op.GATHER:  # an index that follows the source's chunks counts within them
             source, *indices = operands
             _, source_along = _operands(node, along)[0]
             for number, axis in enumerate(source_along):
@@ -110,14 +110,14 @@ class Sweep:
     def _position(self, node: Node, along: _Along) -> Node:
         """Positions count from the start of the whole array, not of the chunk."""
         shape = _chunk_shape(node.shape, along)
-        if all(along[axis] is None for axis in node.attr):
-            return graph.position(shape, node.attr)
+        if all(along[axis] is None for axis in node.axes):
+            return graph.position(shape, node.axes)
         terms = []
-        for place, axis in enumerate(node.attr, 1):
+        for place, axis in enumerate(node.axes, 1):
             index = graph.position(shape, [axis])
             if (followed := along[axis]) is not None:
                 index += graph.view(self._origins(followed), shape, [Source(axis)])
-            inner = sizes.product(node.shape[n] for n in node.attr[place:])
+            inner = sizes.product(node.shape[n] for n in node.axes[place:])
             terms.append(self._size(inner) * index)
         return sum(terms[1:], terms[0])
 
@@ -150,7 +150,7 @@ def _chunk_shape(shape: Shape, along: _Along) -> Shape:
 
 def _is_read(node: Node, along: _Along) -> bool:
     rearranged = any(along[axis] is not None for axis in chunking.rearranged_axes(node))
-    return rearranged or node.op == "input"
+    return rearranged or node.op is Op.INPUT
 
 
 def _operands(node: Node, along: _Along) -> list[tuple[Node, _Along]]:

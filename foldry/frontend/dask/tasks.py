@@ -12,7 +12,7 @@ import numpy as np
 from foldry import pipeline
 from foldry.abi.program import Input, Interface
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir import Node, Op, graph
 from foldry.compiler.ir.graph import Graph, Output
 from foldry.compiler.ir.reducers import pairwise
 from foldry.compiler.passes.accumulation import total_types
@@ -104,12 +104,12 @@ def merger(folds: Sequence[Node], target: str) -> ChunkKernel:
     elements = [
         field
         for fold in folds
-        for field in fold.attr[0].combine(*(tuple(next(x) for _ in fold.args) for x in (a, b)))
+        for field in fold.reducer.combine(*(tuple(next(x) for _ in fold.args) for x in (a, b)))
     ]
 
     def over_arrays(node: Node) -> Node:
-        if node.op == "variable":
-            return graph.array_input(node.attr, specs[node.attr % len(specs)])[0]
+        if node.op is Op.VARIABLE:
+            return graph.array_input(node.name, specs[node.name % len(specs)])[0]
         return elementwise_over(node, node.args)
 
     merged = ir.rewrite(elements, over_arrays)

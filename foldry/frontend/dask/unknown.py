@@ -14,7 +14,7 @@ import dask.array as da
 import numpy as np
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir import Node, Op, graph
 from foldry.core import sizes
 from foldry.core.dtypes import INT64
 from foldry.core.sizes import Shape, Size
@@ -90,9 +90,9 @@ def with_late_checks(roots: Sequence[Node]) -> tuple[Node, ...]:
     requirements: dict[Any, None] = {}
 
     def without(node: Node) -> Node:
-        if node.op != "require":
+        if node.op is not Op.REQUIRE:
             return node
-        requirements[node.attr] = None
+        requirements[node.margin, node.failure] = None
         return node.args[0]
 
     roots = ir.rewrite(roots, without)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, apply, equal, select
+from foldry.compiler.ir import Node, Op, apply, equal, select
 from foldry.core import dtypes
 from foldry.core.dtypes import BOOL, UINT8
 from foldry.frontend.tracing.operands import truth
@@ -17,12 +17,12 @@ from foldry.frontend.tracing.operands import truth
 T = TypeVar("T")
 
 
-def _op(name: str, on_bool: str | None = None) -> Callable[..., Node]:
-    return lambda *args: apply(on_bool if on_bool and args[0].dtype == BOOL else name, *args)
+def _op(op: Op, on_bool: Op | None = None) -> Callable[..., Node]:
+    return lambda *args: apply(on_bool if on_bool and args[0].dtype == BOOL else op, *args)
 
 
-def _rounding(name: str) -> Callable[[Node], Node]:
-    return lambda x: apply(name, x) if x.dtype.kind == "f" else x
+def _rounding(op: Op) -> Callable[[Node], Node]:
+    return lambda x: apply(op, x) if x.dtype.kind == "f" else x
 
 
 def _comparison(compare: Callable[[Node, Node], Node]) -> Callable[[Node, Node], Node]:
@@ -72,15 +72,15 @@ def _truncating_divmod(a: Node, b: Node) -> tuple[Node, Node]:
     by_zero = equal(b, 0)
     if a.dtype.kind == "u":
         safe = ir.maximum(b, 1)
-        quotient = apply("quot", a, safe)
+        quotient = apply(Op.QUOT, a, safe)
     else:
         safe = select(by_zero | equal(b, -1), 1, b)
-        quotient = select(equal(b, -1), -a, apply("quot", a, safe))
-    return select(by_zero, 0, quotient), apply("rem", a, safe)
+        quotient = select(equal(b, -1), -a, apply(Op.QUOT, a, safe))
+    return select(by_zero, 0, quotient), apply(Op.REM, a, safe)
 
 
 def _fmod(a: Node, b: Node) -> Node:
-    return apply("fmod", a, b) if a.dtype.kind == "f" else _truncating_divmod(a, b)[1]
+    return apply(Op.FMOD, a, b) if a.dtype.kind == "f" else _truncating_divmod(a, b)[1]
 
 
 def _divmod(a: Node, b: Node) -> tuple[Node, Node]:
@@ -93,20 +93,20 @@ def _divmod(a: Node, b: Node) -> tuple[Node, Node]:
     quotient, rest = select(overshot, quotient - 1, quotient), select(overshot, rest + b, rest)
     if a.dtype.kind != "f":
         return quotient, rest
-    whole = apply("copysign", apply("rint", quotient), a / b)
-    return select(equal(b, 0), a / b, whole), apply("copysign", rest, b)
+    whole = apply(Op.COPYSIGN, apply(Op.RINT, quotient), a / b)
+    return select(equal(b, 0), a / b, whole), apply(Op.COPYSIGN, rest, b)
 
 
 def _reciprocal(x: Node) -> Node:
     return 1 / x if x.dtype.kind == "f" else _truncating_divmod(ir.const(1, x.dtype), x)[0]
 
 
-def _shift(op: str, x: Node, count: Node) -> Node:
+def _shift(op: Op, x: Node, count: Node) -> Node:
     """A count that is negative, or as large as the width, shifts every bit out."""
     width = 8 * x.dtype.itemsize
     within = ir.cast(count, dtypes.integer("u", x.dtype.itemsize)) < width
     shifted = apply(op, x, select(within, count, width - 1))
-    return shifted if op == "shr" and x.dtype.kind == "i" else select(within, shifted, 0)
+    return shifted if op is Op.SHR and x.dtype.kind == "i" else select(within, shifted, 0)
 
 
 def repeated_product(x: T, exponent: int, multiply: Callable[[T, T], T]) -> T:
@@ -129,9 +129,9 @@ def constant_power(x: Node, exponent: float) -> Node | None:
     if x.dtype.kind != "f":
         return repeated_product(x, int(exponent), operator.mul)
     if exponent == 0.5:
-        return apply("sqrt", x)
+        return apply(Op.SQRT, x)
     if exponent == -0.5:  # unlike sqrt, pow ignores the sign of zero and of infinity
-        return abs(1 / apply("sqrt", select(equal(x, -np.inf), np.inf, x)))
+        return abs(1 / apply(Op.SQRT, select(equal(x, -np.inf), np.inf, x)))
     if abs(exponent) <= LARGEST_MULTIPLIED_EXPONENT and exponent == int(exponent):
         product = repeated_product(x, abs(int(exponent)), operator.mul)
         return product if exponent > 0 else 1 / product
@@ -140,7 +140,7 @@ def constant_power(x: Node, exponent: float) -> Node | None:
 
 def _power(x: Node, exponent: Node) -> Node:
     if x.dtype.kind == "f":
-        return apply("pow", x, exponent)
+        return apply(Op.POW, x, exponent)
     result = ir.const(1, x.dtype)
     for bit in range(int(np.iinfo(x.dtype).max).bit_length()):
         result = select(truth(exponent & (1 << bit)), result * x, result)
@@ -148,25 +148,25 @@ def _power(x: Node, exponent: Node) -> Node:
     return result
 
 
-def _logaddexp(a: Node, b: Node, *, exp: str, unit: float) -> Node:
+def _logaddexp(a: Node, b: Node, *, exp: Op, unit: float) -> Node:
     gap = select(equal(a, b), 0, -abs(a - b))  # equal infinities are no distance apart
-    return ir.maximum(a, b) + unit * apply("log1p", apply(exp, gap))
+    return ir.maximum(a, b) + unit * apply(Op.LOG1P, apply(exp, gap))
 
 
 _SAME_NAME = "sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh"
-_maximum, _minimum, _multiply = _op("max", "or"), _op("min", "and"), _op("mul", "and")
+_maximum, _minimum, _multiply = _op(Op.MAX, Op.OR), _op(Op.MIN, Op.AND), _op(Op.MUL, Op.AND)
 
 # By the ufunc's name. A function returns one node for each of the ufunc's results.
 REAL: dict[str, Callable[..., Any]] = {
-    **{name: _op(name) for name in (*_SAME_NAME.split(), "hypot", "copysign")},
-    **{f"arc{name}": _op(f"a{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    **{name: _rounding(name) for name in ("floor", "ceil", "trunc", "rint")},
-    "arctan2": _op("atan2"),
-    "add": _op("add", "or"),
-    "subtract": _op("sub"),
+    **{name: _op(Op(name)) for name in (*_SAME_NAME.split(), "hypot", "copysign")},
+    **{f"arc{op[1:]}": _op(op) for op in (Op.ASIN, Op.ACOS, Op.ATAN, Op.ASINH, Op.ACOSH, Op.ATANH)},
+    **{op.value: _rounding(op) for op in (Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT)},
+    "arctan2": _op(Op.ATAN2),
+    "add": _op(Op.ADD, Op.OR),
+    "subtract": _op(Op.SUB),
     "multiply": _multiply,
-    "divide": _op("div"),
-    "negative": _op("neg"),
+    "divide": _op(Op.DIV),
+    "negative": _op(Op.NEG),
     "positive": lambda x: x,
     "conjugate": lambda x: x,
     "absolute": lambda x: x if x.dtype.kind in "bu" else abs(x),
@@ -186,8 +186,8 @@ REAL: dict[str, Callable[..., Any]] = {
     "minimum": _minimum,
     "fmax": _ignoring_nan(_maximum),
     "fmin": _ignoring_nan(_minimum),
-    "logaddexp": functools.partial(_logaddexp, exp="exp", unit=1),
-    "logaddexp2": functools.partial(_logaddexp, exp="exp2", unit=1 / math.log(2)),
+    "logaddexp": functools.partial(_logaddexp, exp=Op.EXP, unit=1),
+    "logaddexp2": functools.partial(_logaddexp, exp=Op.EXP2, unit=1 / math.log(2)),
     **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (math.pi / 180)),
     **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (180 / math.pi)),
     "less": _comparison(operator.lt),
@@ -199,8 +199,10 @@ REAL: dict[str, Callable[..., Any]] = {
     "isnan": isnan,
     "isinf": isinf,
     "isfinite": isfinite,
-    **{f"{kind}_{op}": _op(op) for kind in ("logical", "bitwise") for op in ("and", "or", "xor")},
-    **dict.fromkeys(("logical_not", "invert"), _op("not")),
-    "left_shift": functools.partial(_shift, "shl"),
-    "right_shift": functools.partial(_shift, "shr"),
+    **{
+        f"{kind}_{op}": _op(op) for kind in ("logical", "bitwise") for op in (Op.AND, Op.OR, Op.XOR)
+    },
+    **dict.fromkeys(("logical_not", "invert"), _op(Op.NOT)),
+    "left_shift": functools.partial(_shift, Op.SHL),
+    "right_shift": functools.partial(_shift, Op.SHR),
 }

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, apply, equal, select
+from foldry.compiler.ir import Node, Op, apply, equal, select
 from foldry.compiler.ir.scaled import multiply
 from foldry.frontend.numpy_ops.arithmetic import isfinite, isinf, isnan, repeated_product
 from foldry.frontend.tracing.tracer import Parts
@@ -32,7 +32,7 @@ def _divide(a: Parts, b: Parts) -> Parts:
 
 
 def _absolute(z: Parts) -> Node:
-    return apply("hypot", *z)
+    return apply(Op.HYPOT, *z)
 
 
 def _sign(z: Parts) -> Parts:
@@ -41,24 +41,24 @@ def _sign(z: Parts) -> Parts:
 
 
 def _exp(z: Parts) -> Parts:
-    length = apply("exp", z[0])
+    length = apply(Op.EXP, z[0])
     # At an infinite real part, the length settles what it can even if there is no angle.
     is_settled = isinf(z[0]) & ~(abs(z[1]) < np.inf)
-    real = select(is_settled, length, length * apply("cos", z[1]))
-    imag = select(is_settled & (z[0] < 0), 0, length * apply("sin", z[1]))
+    real = select(is_settled, length, length * apply(Op.COS, z[1]))
+    imag = select(is_settled & (z[0] < 0), 0, length * apply(Op.SIN, z[1]))
     return real, select(equal(z[1], 0), z[1], imag)
 
 
 def _log(z: Parts) -> Parts:
-    return apply("log", _absolute(z)), apply("atan2", z[1], z[0])
+    return apply(Op.LOG, _absolute(z)), apply(Op.ATAN2, z[1], z[0])
 
 
 def _sqrt(z: Parts) -> Parts:
-    larger = apply("sqrt", 0.5 * abs(z[0]) + 0.5 * _absolute(z))
+    larger = apply(Op.SQRT, 0.5 * abs(z[0]) + 0.5 * _absolute(z))
     smaller = select(equal(larger, 0), 0, abs(z[1]) / (2 * larger))
     real, imag = _pick(z[0] < 0, (smaller, larger), (larger, smaller))
     real, imag = (select(isinf(z[1]), np.inf, part) for part in (real, imag))
-    return real, apply("copysign", imag, z[1])
+    return real, apply(Op.COPYSIGN, imag, z[1])
 
 
 def _equal(a: Parts, b: Parts) -> Node:
@@ -93,7 +93,7 @@ COMPLEX: dict[str, Callable[..., Node | Parts]] = {
     "sign": _sign,
     "square": lambda z: multiply(z, z),
     "reciprocal": lambda z: _divide(_real(1, z), z),
-    "rint": lambda z: (apply("rint", z[0]), apply("rint", z[1])),
+    "rint": lambda z: (apply(Op.RINT, z[0]), apply(Op.RINT, z[1])),
     "power": _power,
     "sqrt": _sqrt,
     "exp": _exp,

@@ -8,7 +8,7 @@ import numpy as np
 from foldry.abi.program import Failure
 from foldry.compiler import ir
 from foldry.compiler.elementary.floats import binade, format_of
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.reducers import SUM, CarefulExtreme, Reducer
 from foldry.compiler.ir.scaled import ScaledMoments, ScaledSquares
 from foldry.core import dtypes
@@ -76,7 +76,7 @@ def _rounded_mean(fold: Fold, x: Node) -> Node:
 def _float_mean(fold: Fold, x: Node) -> Node:
     """Exact for equal values. One element is nearly always enough to show that they are not."""
     quick = _rounded_mean(fold, x)
-    low, high = (fold(CarefulExtreme(op), x) for op in ("min", "max"))
+    low, high = (fold(CarefulExtreme(op), x) for op in (Op.MIN, Op.MAX))
     gap = abs(low - quick)
     may_be_rounded = ir.equal(low, high) & (gap > 0) & (gap <= abs(quick) * _NEARLY_EQUAL)
     doubt = may_be_rounded | ((low > high) & (abs(quick) > 0))  # or only masked elements so far
@@ -92,7 +92,7 @@ def _integer_squares(fold: Fold, x: Node) -> Node:
     # Centre on the integer nearest to the mean, exactly. What is left to take off in floating
     # point is then at most half of the sum, and so nothing cancels.
     count = fold.count(FLOAT64)
-    pivot = ir.cast(ir.apply("rint", ir.cast(total, FLOAT64) / ir.maximum(count, 1)), INT64)
+    pivot = ir.cast(ir.apply(Op.RINT, ir.cast(total, FLOAT64) / ir.maximum(count, 1)), INT64)
     rest = total - pivot * fold.count()
     about_pivot = ir.cast(ir.cast(squares - pivot * (total + rest), UINT64), FLOAT64)
     excess = ir.cast(rest, FLOAT64)
@@ -148,7 +148,7 @@ def _scaled_squares(fold: Fold, x: Parts, reducer: Reducer) -> tuple[Node, Node]
 
 
 def _root(x: Node) -> Node:
-    return ir.apply("sqrt", x)
+    return ir.apply(Op.SQRT, x)
 
 
 def _freedom(fold: Fold, ddof: Any, dtype: DType, skip_nans: bool) -> Node:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir import Node, Op, graph
 from foldry.compiler.ir.reducers import MAX, MIN, SUM
 from foldry.core import dtypes
 from foldry.core.dtypes import FLOAT16, FLOAT64
@@ -45,7 +45,7 @@ def sum_of_squares(
 
 def _euclidean(fold: Fold, x: Tracer) -> Node:
     def root_of_squares(parts: list[Node]) -> Node:
-        return ir.apply("sqrt", functools.reduce(operator.add, (fold(SUM, p * p) for p in parts)))
+        return ir.apply(Op.SQRT, functools.reduce(operator.add, (fold(SUM, p * p) for p in parts)))
 
     if x.dtype == FLOAT16:
         return root_of_squares(list(x.parts))
@@ -61,7 +61,7 @@ def _euclidean(fold: Fold, x: Tracer) -> Node:
 
 
 def _power(x: Node, exponent: float) -> Node:
-    return constant_power(x, exponent) or ir.apply("pow", x, graph.literal(exponent, x.dtype))
+    return constant_power(x, exponent) or ir.apply(Op.POW, x, graph.literal(exponent, x.dtype))
 
 
 def _p_norm(fold: Fold, x: Tracer, order: float) -> Node:

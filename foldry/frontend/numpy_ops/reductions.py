@@ -8,7 +8,7 @@ import numpy as np
 from foldry.abi.program import Failure
 from foldry.compiler import ir
 from foldry.compiler.elementary.floats import format_of
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.reducers import (
     AND,
     ARGMAX,
@@ -113,10 +113,10 @@ def safe_shift(fold: Fold, x: Node) -> Node:
 def log_total(fold: Fold, x: Parts) -> Parts:
     """`log(sum(exp(x)))` of real numbers."""
     shift = safe_shift(fold, x[0])
-    total = fold(SUM, ir.apply("exp", x[0] - shift))
+    total = fold(SUM, ir.apply(Op.EXP, x[0] - shift))
     # Only in a small result do the digits show that a total near 1 has lost.
     doubt = (abs(shift) < 0.25) & (total < 1.25)
-    return (ir.fallback(doubt, fold(LogSumExpRest(), x[0]), ir.apply("log", total) + shift),)
+    return (ir.fallback(doubt, fold(LogSumExpRest(), x[0]), ir.apply(Op.LOG, total) + shift),)
 
 
 _FOLDS: dict[np.ufunc, _Folder] = {

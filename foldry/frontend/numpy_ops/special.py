@@ -11,7 +11,7 @@ from typing import Any
 
 from foldry.compiler import ir
 from foldry.compiler.elementary.floats import at_least, at_most, format_of, horner, leading, pieces
-from foldry.compiler.ir import Node, apply, equal, isnan, select
+from foldry.compiler.ir import Node, Op, apply, equal, isnan, select
 
 _ROOT_OF_HALF = Fraction("0.7071067811865475244008443621048490392848")
 _NORMAL_RANGE = 40  # so many deviations from the mean, ndtr has rounded to 0 or 1
@@ -31,15 +31,15 @@ def _ndtr(x: Node) -> Node:
         pieces(_ROOT_OF_HALF, bits, 2),
     )
     lost = (head * high - z) + ((x - head) * high + x * low)
-    return apply("erfc", z) * (0.5 - at_least(z, 0) * lost)
+    return apply(Op.ERFC, z) * (0.5 - at_least(z, 0) * lost)
 
 
 def _expit(x: Node) -> Node:
-    return 1 / (1 + apply("exp", -x))
+    return 1 / (1 + apply(Op.EXP, -x))
 
 
 def _log_expit(x: Node) -> Node:
-    return -(at_least(-x, 0) + apply("log1p", ir.decay(-abs(x))))
+    return -(at_least(-x, 0) + apply(Op.LOG1P, ir.decay(-abs(x))))
 
 
 def _excess(x: Node, y: Node, difference: Node) -> Node:
@@ -50,23 +50,23 @@ def _excess(x: Node, y: Node, difference: Node) -> Node:
 def _log_ratio(x: Node, y: Node, difference: Node) -> Node:
     """log(x / y), even where that quotient would be close to 1, or out of range."""
     excess = _excess(x, y, difference)
-    size = apply("log1p", excess)
+    size = apply(Op.LOG1P, excess)
     usual = select(difference < 0, -size, size)
-    return ir.rare(~(abs(excess) < math.inf), apply("log", x) - apply("log", y), usual)
+    return ir.rare(~(abs(excess) < math.inf), apply(Op.LOG, x) - apply(Op.LOG, y), usual)
 
 
 def _logit(x: Node) -> Node:
     return _log_ratio(x, 1 - x, (x + x) - 1)
 
 
-def _times(logarithm: str, x: Node, y: Node) -> Node:
+def _times(logarithm: Op, x: Node, y: Node) -> Node:
     # Zeros are common, and a logarithm of 0 would take its slow path.
     vanishes = equal(x, 0) & ~isnan(y)
     return select(vanishes, 0, x * apply(logarithm, select(vanishes, 1, y)))
 
 
 def _entr(x: Node) -> Node:
-    return select(x < 0, -math.inf, _times("log", -x, x))
+    return select(x < 0, -math.inf, _times(Op.LOG, -x, x))
 
 
 def _divergence(formula: Callable[[Node, Node], Node], x: Node, y: Node, at_0: ir.Operand) -> Node:
@@ -98,14 +98,15 @@ def _kullback_leibler(x: Node, y: Node) -> Node:
 # By the ufunc's name.
 REAL: dict[str, Callable[..., Any]] = {
     **{
-        op: functools.partial(apply, op) for op in ("erf", "erfc", "log1p", "expm1", "exp2", "cbrt")
+        op.value: functools.partial(apply, op)
+        for op in (Op.ERF, Op.ERFC, Op.LOG1P, Op.EXPM1, Op.EXP2, Op.CBRT)
     },
     "ndtr": _ndtr,
     "expit": _expit,
     "log_expit": _log_expit,
     "logit": _logit,
-    "xlogy": functools.partial(_times, "log"),
-    "xlog1py": functools.partial(_times, "log1p"),
+    "xlogy": functools.partial(_times, Op.LOG),
+    "xlog1py": functools.partial(_times, Op.LOG1P),
     "entr": _entr,
     "rel_entr": lambda x, y: _divergence(_relative_entropy, x, y, at_0=0),
     "kl_div": lambda x, y: _divergence(_kullback_leibler, x, y, at_0=y),

@@ -15,7 +15,7 @@ import numpy as np
 
 from foldry.abi.program import Failure
 from foldry.compiler import ir
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.core.dtypes import FLOAT64, INT64, DType
 from foldry.frontend.numpy_ops.folding import Fold
 from foldry.frontend.numpy_ops.ufuncs import fail_if_any
@@ -97,7 +97,7 @@ def mean(of_integers: Reduce, x: Times, axis: Any, dtype: Any, keepdims: Any, wh
     total = reduce(of_integers, np.add, x, axis, dtype, keepdims, UNSET, where).ticks
     fold = Fold(x, axis, keepdims, where)
     count = fold.result(INT64, (fold.count(),))
-    quotient = ir.apply("quot", total.parts[0], ir.maximum(count.parts[0], 1))
+    quotient = ir.apply(Op.QUOT, total.parts[0], ir.maximum(count.parts[0], 1))
     return _times(x.dtype, quotient, is_nat=(total == _NAT) | (count == 0))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from foldry.abi.program import Failure
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir import Node, Op, graph
 from foldry.compiler.ir.reducers import OR
 from foldry.core.dtypes import BOOL, HALVES, DType
 from foldry.core.errors import unsupported
@@ -173,8 +173,8 @@ def _power(base: Operand, exponent: Operand, dtype: DType) -> Any:
 
 
 def _known_value(node: Node) -> Any:
-    node = node.args[0] if node.op == "cast" else node
-    return ir.value_of(node).item() if node.op == "literal" else None
+    node = node.args[0] if node.op is Op.CAST else node
+    return ir.value_of(node).item() if node.op is Op.LITERAL else None
 
 
 def fail_if_any(x: Node, failed: Node, failure: Failure) -> Node:

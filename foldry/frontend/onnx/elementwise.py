@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from foldry.compiler import ir
+from foldry.compiler.ir import Op
 from foldry.core.dtypes import FLOAT64, DType
 from foldry.core.errors import unsupported
 from foldry.frontend.dialects import truncated_quotient
@@ -45,7 +46,7 @@ def _folded(ufunc: np.ufunc, *operands: Tracer) -> Tracer:
 
 def _erf(x: Tracer) -> Tracer:
     x = as_inexact(x)
-    return Tracer(x.dtype, (ir.apply("erf", x.parts[0]),))
+    return Tracer(x.dtype, (ir.apply(Op.ERF, x.parts[0]),))
 
 
 def _sigmoid(x: Tracer) -> Tracer:

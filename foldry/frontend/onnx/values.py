@@ -8,6 +8,7 @@ import onnx
 from numpy.typing import NDArray
 
 from foldry.compiler import ir
+from foldry.compiler.ir import Op
 from foldry.core.dtypes import INT64, DType
 from foldry.core.errors import unsupported
 from foldry.core.sizes import Size, Symbolic
@@ -55,7 +56,7 @@ def _stacked(items: Iterable[Any]) -> Tracer:
 
 def number_in(x: Tracer) -> Any:
     """The value of a scalar that the model holds as a constant, or None."""
-    return ir.value_of(x.parts[0]).item() if x.parts[0].op == "literal" else None
+    return ir.value_of(x.parts[0]).item() if x.parts[0].op is Op.LITERAL else None
 
 
 def element_type(code: int) -> DType:

@@ -10,7 +10,7 @@ import numpy as np
 
 from foldry.abi.program import Interface
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir import Node, Op, graph
 from foldry.compiler.ir.graph import Graph, Output
 from foldry.core import trees
 from foldry.core.errors import unsupported
@@ -122,10 +122,12 @@ def _with_constants(traced: Graph, numbers: dict[int, Any]) -> Graph:
     kept = {old: new for new, old in enumerate(n for n in range(len(inputs)) if n not in numbers)}
 
     def renumbered(node: Node) -> Node:
-        if node.op == "scalar" and node.attr in numbers:
-            return graph.literal(numbers[node.attr], node.dtype)
-        if node.op in ("scalar", "input"):
-            attr = kept[node.attr] if node.op == "scalar" else (kept[node.attr[0]], node.attr[1])
+        if node.op is Op.SCALAR and node.number in numbers:
+            return graph.literal(numbers[node.number], node.dtype)
+        if node.op in (Op.SCALAR, Op.INPUT):
+            attr = (
+                kept[node.number] if node.op is Op.SCALAR else (kept[node.number], node.component)
+            )
             return Node(node.op, (), node.dtype, node.shape, attr)
         return node
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.core.dtypes import DType
 from foldry.core.sizes import Shape
 
@@ -46,16 +46,16 @@ def memory_order(root: Node, inputs: Mapping[int, Order]) -> Order:
     for node in ir.walk([root]):
         long = [axis for axis, size in enumerate(node.shape) if size != 1]
         given = [(arg, axes) for arg in node.args if (axes := found[arg]) is not None]
-        if node.op == "input" and len(long) > 1:
-            order = inputs[node.attr[0]]
+        if node.op is Op.INPUT and len(long) > 1:
+            order = inputs[node.number]
             found[node] = None if order is None else list(order) or long
         elif len(long) < 2:
             found[node] = long
-        elif len(given) < len(node.args) or node.op == "gather":
+        elif len(given) < len(node.args) or node.op is Op.GATHER:
             found[node] = None
-        elif node.op == "view":
-            found[node] = [to for axis in given[0][1] if (to := node.attr[axis].axis) in long]
-        elif node.op == "reshape":
+        elif node.op is Op.VIEW:
+            found[node] = [to for axis in given[0][1] if (to := node.sources[axis].axis) in long]
+        elif node.op is Op.RESHAPE:
             found[node] = long if given[0][1] == sorted(given[0][1]) else None
         else:
             shifted = ([a + len(node.shape) - len(arg.shape) for a in axes] for arg, axes in given)

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir import Node, Op, graph
 from foldry.core import dtypes
 from foldry.core.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT64, DType
 from foldry.core.errors import UnsupportedError, unsupported
@@ -118,7 +118,7 @@ def from_input(nodes: Parts) -> Tracer:
     """The tracer for an array that belongs to the caller."""
     dtype = nodes[0].dtype if len(nodes) == 1 else np.promote_types(nodes[0].dtype, np.complex64)
     result = Tracer(dtype, tuple(ir.cast(node, working(dtype)) for node in nodes))
-    if dtypes.is_time(given := recording.current().inputs[nodes[0].attr[0]].spec.dtype):
+    if dtypes.is_time(given := recording.current().inputs[nodes[0].number].spec.dtype):
         result = Times(given, result)
     result.memory = Memory(writable=False, aliases=[])
     return result
@@ -198,7 +198,7 @@ def stored(x: Operand, dtype: DType) -> Parts:
     # Going through float32 would round a float64 twice.
     is_double = not isinstance(x, Tracer) or working(x.dtype) == FLOAT64
     (node,) = convert(x, FLOAT64 if is_double else FLOAT32)
-    was_widened = node.op == "cast" and node.args[0].dtype == dtype
+    was_widened = node.op is Op.CAST and node.args[0].dtype == dtype
     return (node.args[0] if was_widened else ir.cast(node, dtype),)
 
 

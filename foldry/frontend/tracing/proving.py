@@ -28,6 +28,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from foldry.compiler import ir
+from foldry.compiler.ir import Op
 from foldry.core import trees
 from foldry.core.errors import UnsupportedError, raise_if_signalled, unsupported
 from foldry.core.trees import Structure
@@ -322,7 +323,7 @@ class Proof(Tracing):
         returned, _ = trees.flatten(result, is_leaf)
         for node in ir.walk(part for x in returned for part in stored(x, x.dtype)):
             below = max((depths[arg] for arg in node.args), default=0)
-            depths[node] = below + (node.op == "reduce")
+            depths[node] = below + (node.op is Op.REDUCE)
         excess = max(depths.values(), default=0) - MOST_DEPENDENT_REDUCTIONS
         self.recording.hand_over("a long Python loop", excess)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from foldry.abi.program import Failure, Input
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir import Node, Op, graph
 from foldry.core import sizes
 from foldry.core.errors import UnsupportedError, unsupported, users_line
 from foldry.core.sizes import Size
@@ -107,9 +107,9 @@ class Recording:
         if ACTIVE.get() is not self:
             raise escaped()
         below = ir.walk(nodes)
-        if any(node.op == "input" for node in below):
+        if any(node.op is Op.INPUT for node in below):
             raise unsupported(what, advice)
-        self.needed_inputs |= {node.attr for node in below if node.op == "scalar"}
+        self.needed_inputs |= {node.number for node in below if node.op is Op.SCALAR}
         self.needs_values = unsupported(what, advice)
         raise Retrace
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from foldry.compiler import ir
-from foldry.compiler.ir import reference
+from foldry.compiler.ir import Op, reference
 from foldry.core.errors import UnsupportedError, is_library, package_of
 from foldry.frontend.numpy_ops.stand_ins import CONSTRUCTORS, has_traced_form, traced_form
 from foldry.frontend.numpy_ops.ufuncs import full_name
@@ -199,10 +199,10 @@ class Tracing(Router):
         return x
 
     def _is_known(self, node: ir.Node) -> bool:
-        if node.op == "scalar":
-            return node.attr in self.recording.needed_inputs
-        named = (*node.shape, node.attr) if node.op == "size" else node.shape
-        return node.op != "input" and all(isinstance(size, int) for size in named)
+        if node.op is Op.SCALAR:
+            return node.number in self.recording.needed_inputs
+        named = (*node.shape, node.size) if node.op is Op.SIZE else node.shape
+        return node.op is not Op.INPUT and all(isinstance(size, int) for size in named)
 
 
 def _is_traced(x: Any) -> bool:

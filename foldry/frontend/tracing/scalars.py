@@ -8,7 +8,7 @@ import numpy as np
 
 from foldry.abi.program import Failure
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir import Node, Op, graph
 from foldry.core import sizes
 from foldry.core.dtypes import FLOAT64, INT64, DType
 from foldry.core.errors import unsupported
@@ -170,7 +170,7 @@ def as_shape(shape: Any) -> Shape:
 
 def depends_on_data(x: Any) -> bool:
     """As the result of an argmax does. Any other number can be had by tracing again."""
-    return isinstance(x, Tracer) and any(node.op == "input" for node in ir.walk(x.parts))
+    return isinstance(x, Tracer) and any(node.op is Op.INPUT for node in ir.walk(x.parts))
 
 
 def is_by_value(x: Any) -> bool:

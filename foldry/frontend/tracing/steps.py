@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from foldry.compiler import ir
+from foldry.compiler.ir import Op
 from foldry.core.dtypes import BOOL
 from foldry.core.errors import UnsupportedError, raise_if_signalled
 from foldry.frontend.numpy_ops.selection import Selection
@@ -24,7 +25,7 @@ from foldry.frontend.tracing.tracer import TO_NUMBER, Tracer
 
 # A template is `HOLE`, `(None, value, ...)`, or `(tuple, *templates)` and likewise for a slice.
 HOLE: Any = "operand"
-_COMPUTING = ir.ELEMENTWISE | {"reduce", "gather"}
+_COMPUTING = ir.ELEMENTWISE | {Op.REDUCE, Op.GATHER}
 _MOST_PASSES, _FUNCTION_PASSES = 4, 5  # that NumPy makes for a call, and that `exp` is worth
 _ONE_PASS = {
     "sum", "prod", "mean", "average", "max", "min", "amax", "amin", "nanmax", "nanmin", "argmax",
@@ -118,19 +119,19 @@ def _described(step: Step, result: Any, operands: list[Any]) -> Outcome:
         if cause != TO_NUMBER:  # for which the graph raises, and NumPy then takes over
             return Outcome(cause=cause, only_reads=step.written is None)
     nodes = ir.walk(x.parts)
-    work = [n.args[0] if n.op == "reduce" else n for n in nodes if n.op in _COMPUTING]
+    work = [n.args[0] if n.op is Op.REDUCE else n for n in nodes if n.op in _COMPUTING]
     viewed = next((n for n, y in enumerate(operands) if y is result or _shares_memory(x, y)), None)
     work = work or [x.parts[0]]  # a copy
     is_blas = step.fn in _BLAS and x.dtype.char in "fdFD"
     is_free = is_blas or step.fn is len or (viewed is not None and step.written is None)
-    cause = f"{name_of(step.fn)}, which may raise" if any(n.op == "check" for n in nodes) else ""
+    cause = f"{name_of(step.fn)}, which may raise" if any(n.op is Op.CHECK for n in nodes) else ""
     return Outcome(
         step,
         Kind(x.dims, x.dtype, memory_order(x.parts[0], x.recording.orders), x.is_scalar, rank),
         TO_NUMBER if isinstance(x, Number) else cause,
         only_reads=step.written is None,
         viewed=viewed if step.written is None else None,
-        reduces=any(node.op == "reduce" for node in nodes),
+        reduces=any(node.op is Op.REDUCE for node in nodes),
         size=max(map(_count, work)),
         traffic=0 if is_free else _numpys_traffic(step.fn, work, x, operands),
     )

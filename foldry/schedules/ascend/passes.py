@@ -8,7 +8,7 @@ from typing import NamedTuple
 from foldry.abi.program import Role
 from foldry.abi.variant import WORKSPACE, Derived, Specialisation
 from foldry.compiler import ir
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.kernel import Kernel
 from foldry.compiler.ir.nest import Loop, Nest, Operand
 from foldry.compiler.passes.splitting import CHUNKS, chunking, split
@@ -119,7 +119,7 @@ def _chunks_to_fit(nest: Nest, tiled: Tiled, cache: Staying) -> Size:
             needed = sizes.maximum(needed, sizes.ceil_divide(nest.loops[loop].extent, whole))
     if needed == 0:
         return 0
-    spans = (nest.free(node) for node in ir.walk(nest.values) if node.op == "load")
+    spans = (nest.free(node) for node in ir.walk(nest.values) if node.op is Op.LOAD)
     footprints = (sizes.product(nest.loops[n].extent for n in loops) for loops in spans)
     largest = functools.reduce(sizes.maximum, footprints)
     states = sizes.product(nest.loops[n].extent for n in nest.of(Role.KEPT) if n != chunks)
@@ -147,11 +147,11 @@ def _with_states(nest: Nest, first: int, states: list[Operand]) -> Nest:
     operands = (*nest.operands[:first], *states)
 
     def retyped(node: Node) -> Node:
-        if node.op in ("load", "part") and node.dtype == FLOAT64:
+        if node.op in (Op.LOAD, Op.PART) and node.dtype == FLOAT64:
             return Node(node.op, node.args, FLOAT32, (), node.attr)
-        if node.op == "load" and node.attr.operand >= first:
+        if node.op is Op.LOAD and node.place.operand >= first:
             return ir.cast(
-                Node("load", (), operands[node.attr.operand].dtype, (), node.attr), node.dtype
+                Node(Op.LOAD, (), operands[node.place.operand].dtype, (), node.place), node.dtype
             )
         return node
 

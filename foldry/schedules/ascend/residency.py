@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from foldry.abi.program import Role
 from foldry.compiler import ir
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.kernel import stages
 from foldry.compiler.ir.nest import Nest
 from foldry.core import sizes
@@ -35,9 +35,9 @@ def resident(nest: Nest, schedule: AscendSchedule, product: Product) -> Staying:
     sweeps.append([v for v, store in zip(values, nest.stores, strict=True) if store.per_element])
 
     def stage_result(node: Node) -> bool:
-        return node.op == "reduce" and bool(node.attr[1] == Role.REDUCED)
+        return node.op is Op.REDUCE and bool(node.role == Role.REDUCED)
 
-    loads = [n for roots in sweeps for n in ir.walk(roots, stage_result) if n.op == "load"]
+    loads = [n for roots in sweeps for n in ir.walk(roots, stage_result) if n.op is Op.LOAD]
     staying = [
         load
         for load in dict.fromkeys(loads)
@@ -53,7 +53,7 @@ def cached(nest: Nest, tiled: Tiled, schedule: AscendSchedule, product: Product)
     """The other loads that a core meets again. As much of them stays as there is room for."""
     rows = resident(nest, schedule, product).loads
     kept, reduced = (set(nest.of(role)) for role in Role)
-    folds = [n for n in ir.walk(nest.values) if n.op == "reduce" and n.attr[1] > Role.REDUCED]
+    folds = [n for n in ir.walk(nest.values) if n.op is Op.REDUCE and n.role > Role.REDUCED]
     in_each_tile = set(ir.walk(fold for fold in folds if nest.free(fold) & reduced))
     fastest = kept_order(nest, tiled)[-1]
 
@@ -70,7 +70,7 @@ def cached(nest: Nest, tiled: Tiled, schedule: AscendSchedule, product: Product)
     loads = [
         load
         for load in ir.walk(nest.values)
-        if load.op == "load"
+        if load.op is Op.LOAD
         and not load.args
         and load not in rows
         and nest.free(load) & {tiled.lane, tiled.step}
@@ -82,7 +82,7 @@ def cached(nest: Nest, tiled: Tiled, schedule: AscendSchedule, product: Product)
 def blocked(nest: Nest, tiled: Tiled, schedule: AscendSchedule) -> Tiled:
     """With a kept loop inside the lanes, if each of its steps finds the same tile of some load."""
     kept = nest.of(Role.KEPT)
-    loads = (moving(nest, node) for node in ir.walk(nest.values) if node.op == "load")
+    loads = (moving(nest, node) for node in ir.walk(nest.values) if node.op is Op.LOAD)
     whole = [x for x in loads if tiled.lane in x and (tiled.step is None or x.difference(kept))]
     still = [loop for loop in kept_order(nest, tiled) if any(loop not in x for x in whole)]
     return tiled._replace(inner=still[-1]) if still and schedule.broadcasts == "blocked" else tiled

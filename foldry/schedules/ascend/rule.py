@@ -10,6 +10,7 @@ from foldry.abi.geometry import Geometry
 from foldry.abi.program import Role
 from foldry.abi.variant import Specialisation
 from foldry.compiler import ir
+from foldry.compiler.ir import Op
 from foldry.compiler.ir.kernel import Kernel, stages
 from foldry.compiler.ir.nest import Nest
 from foldry.core import sizes
@@ -196,4 +197,4 @@ def _has_strided_tiles(kernel: Kernel, geometry: Geometry, schedule: AscendSched
 
 
 def _read(kernel: Kernel) -> set[int]:
-    return {node.attr.operand for node in ir.walk(kernel.values) if node.op == "load"}
+    return {node.place.operand for node in ir.walk(kernel.values) if node.op is Op.LOAD}

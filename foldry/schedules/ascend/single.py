@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from foldry.compiler import ir
 from foldry.compiler.elementary.floats import binade, format_of, leading
-from foldry.compiler.ir import Node, cast, graph, select
+from foldry.compiler.ir import Node, Op, cast, graph, select
 from foldry.compiler.ir.reducers import SUM, Reducer, State
 from foldry.compiler.passes import fallbacks
 from foldry.core.dtypes import FLOAT32, FLOAT64, INT64, DType
@@ -54,7 +54,7 @@ class CompensatedSquares(Reducer):
     def finish(self, state: State, count: Node) -> State:
         """The square root, corrected by one step of Newton's method."""
         unit, high, low = state
-        root = ir.apply("sqrt", high)
+        root = ir.apply(Op.SQRT, high)
         square, lost = _square(root)
         corrected = root + ((high - square) - lost + low) / (root + root)
         return (select((root > 0) & (root < math.inf), corrected, root) * unit,)
@@ -69,30 +69,30 @@ def _square(x: Node) -> tuple[Node, Node]:
 
 def _source(node: Node, dtype: DType, source: DType) -> Node | None:
     """The operand, if the node is a cast between these types."""
-    matches = node.op == "cast" and (node.dtype, node.args[0].dtype) == (dtype, source)
+    matches = node.op is Op.CAST and (node.dtype, node.args[0].dtype) == (dtype, source)
     return node.args[0] if matches else None
 
 
 def _is_sum(node: Node) -> bool:
-    return node.op == "part" and node.args[0].attr[0] == SUM
+    return node.op is Op.PART and node.args[0].reducer == SUM
 
 
 def _euclidean(root: Node) -> Node | None:
-    if root.op != "sqrt" or not _is_sum(root.args[0]):
+    if root.op is not Op.SQRT or not _is_sum(root.args[0]):
         return None
     (fold,) = root.args[0].args
     (term,) = fold.args
-    squared = term.op == "mul" and term.args[0] is term.args[1]
+    squared = term.op is Op.MUL and term.args[0] is term.args[1]
     if not squared or (x := _source(term.args[0], FLOAT64, FLOAT32)) is None:
         return None
     reducer = CompensatedSquares()
-    scaled = Node("reduce", reducer.lift((x,), x), FLOAT32, fold.shape, (reducer, fold.attr[1]))
+    scaled = Node(Op.REDUCE, reducer.lift((x,), x), FLOAT32, fold.shape, (reducer, fold.role))
     return reducer.finish(graph.parts(scaled), x)[0]
 
 
 def _p_norm(product: Node) -> Node | None:
     """total ** exponent * unit, where the total is a sum of powers of magnitudes over the unit."""
-    if product.op != "mul" or (unit := _source(product.args[1], FLOAT64, FLOAT32)) is None:
+    if product.op is not Op.MUL or (unit := _source(product.args[1], FLOAT64, FLOAT32)) is None:
         return None
     power = product.args[0]
     inside = ir.walk([power], lambda node: node.dtype == FLOAT32)
@@ -100,22 +100,22 @@ def _p_norm(product: Node) -> Node | None:
     if len(totals) != 1 or not _is_sum(total := totals[0]):
         return None
     terms = ir.walk(total.args[0].args)
-    if unit.op != "select" or not any(n.op == "div" and n.args[1] is unit for n in terms):
+    if unit.op is not Op.SELECT or not any(n.op is Op.DIV and n.args[1] is unit for n in terms):
         return None
     wide = cast(total, FLOAT64)
-    if power.op == "pow" and power.args[0] is wide and not power.args[1].args:
+    if power.op is Op.POW and power.args[0] is wide and not power.args[1].args:
         # The power may be out of range where the product is not. Then take it in quarters.
         exponent = cast(power.args[1], FLOAT32)
-        far = abs(ir.apply("log", total) * exponent) > _MODERATE_LOG
-        part = ir.apply("pow", total, select(far, exponent * 0.25, exponent))
+        far = abs(ir.apply(Op.LOG, total) * exponent) > _MODERATE_LOG
+        part = ir.apply(Op.POW, total, select(far, exponent * 0.25, exponent))
         return select(far, unit * part * part * part * part, unit * part)
     narrow = {wide: total}  # a small constant exponent, spelled in products and roots
     for node in ir.walk([power], narrow.__contains__):
-        if node.op == "const":
+        if node.op is Op.CONST:
             narrow[node] = ir.const(ir.value_of(node), FLOAT32)
-        elif node.op in ("mul", "div", "sqrt", "abs", "eq", "select"):
+        elif node.op in (Op.MUL, Op.DIV, Op.SQRT, Op.ABS, Op.EQ, Op.SELECT):
             args = [narrow[arg] for arg in node.args]
-            narrow[node] = select(*args) if node.op == "select" else ir.apply(node.op, *args)
+            narrow[node] = select(*args) if node.op is Op.SELECT else ir.apply(node.op, *args)
         elif node is not wide:
             return None
     return narrow[power] * unit
@@ -123,7 +123,11 @@ def _p_norm(product: Node) -> Node | None:
 
 def _freedom(clipped: Node) -> Node | None:
     """max(count - ddof, 0). The host, which has float64, cuts the ddof into a whole and a rest."""
-    if clipped.op != "max" or not ir.is_const(clipped.args[1], 0) or clipped.args[0].op != "sub":
+    if (
+        clipped.op is not Op.MAX
+        or not ir.is_const(clipped.args[1], 0)
+        or clipped.args[0].op is not Op.SUB
+    ):
         return None
     wide, ddof = clipped.args[0].args
     if (count := _source(wide, FLOAT64, INT64)) is None or not _is_sum(count):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from foldry.abi.geometry import SHORT, Geometry, Loop
 from foldry.abi.program import Role
 from foldry.compiler import ir
+from foldry.compiler.ir import Op
 from foldry.compiler.ir.kernel import Kernel
 from foldry.schedules.cuda.preset import (
     ACCESS_BYTES,
@@ -68,7 +69,7 @@ def default(kernel: Kernel, geometry: Geometry) -> CudaSchedule:
 @functools.lru_cache(maxsize=1024)
 def _loaded(kernel: Kernel) -> list[int]:
     """The operands that are read; failing those, the first that is written."""
-    loads = sorted({node.attr.operand for node in ir.walk(kernel.values) if node.op == "load"})
+    loads = sorted({node.place.operand for node in ir.walk(kernel.values) if node.op is Op.LOAD})
     return loads or [kernel.stores[0].place.operand]
 
 

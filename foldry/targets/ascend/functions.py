@@ -17,7 +17,7 @@ from foldry.compiler.elementary.floats import (
 )
 from foldry.compiler.elementary.powers import narrow_power
 from foldry.compiler.elementary.trigonometric import HALF_PI
-from foldry.compiler.ir import Node, bitcast, cast, select
+from foldry.compiler.ir import Node, Op, bitcast, cast, select
 from foldry.core.dtypes import FLOAT32, INT32, INT64, UINT32
 
 _WORD = 2**32 - 1
@@ -28,7 +28,7 @@ _TURNS = int(2 ** (_LARGEST_EXPONENT - 150 + _FRACTION_BITS + 32) / HALF_PI)
 _SHIFT = 39  # what a remainder of 24 bits can gain within an int64
 
 
-def expand(op: str, *args: Node) -> Node:
+def expand(op: Op, *args: Node) -> Node:
     """As `elementary.expand`."""
     return _SPELLINGS[op](*args) if op in _SPELLINGS else elementary.expand(op, *args)
 
@@ -94,16 +94,16 @@ def _fmod(x: Node, y: Node) -> Node:
     divisor, gap = ir.maximum(divisor, 1), ir.maximum(high - low, 0)
     for _ in range(math.ceil(_LARGEST_EXPONENT / _SHIFT)):
         shift = ir.minimum(gap, _SHIFT)
-        left, gap = ir.apply("rem", left << cast(shift, INT64), divisor), gap - shift
+        left, gap = ir.apply(Op.REM, left << cast(shift, INT64), divisor), gap - shift
     remainder = with_sign_of(x, cast(left, FLOAT32) * 2.0**-23 * bitcast(low << 23, FLOAT32))
     defined = (abs(x) < math.inf) & (abs(y) > 0)
     return select(defined, select(abs(x) < abs(y), x, remainder), math.nan)
 
 
 _SPELLINGS: dict[str, Callable[..., Node]] = {
-    "sin": _sin,
-    "cos": _cos,
-    "tan": lambda x: _sin(x) / _cos(x),
-    "pow": narrow_power,
-    "fmod": _fmod,
+    Op.SIN: _sin,
+    Op.COS: _cos,
+    Op.TAN: lambda x: _sin(x) / _cos(x),
+    Op.POW: narrow_power,
+    Op.FMOD: _fmod,
 }

@@ -6,6 +6,7 @@ integer is an int32 of the same value, from its load to its store.
 """
 
 import functools
+import typing
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ import numpy as np
 from foldry.abi import variant
 from foldry.abi.tile_program import HostStep
 from foldry.compiler import ir
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.reducers import State
 from foldry.core import dtypes
 from foldry.core.dtypes import (
@@ -38,7 +39,7 @@ from foldry.targets.ascend import functions
 
 _SHORTS = (INT8, UINT8, INT16, UINT16)
 _TYPES = (BOOL, *NUMBERS, *HALVES, *_SHORTS, UINT32, UINT64)
-_STAY_IN_RANGE = ("max", "min", "and", "or", "xor", "shr", "rem", "select", "rare")
+_STAY_IN_RANGE = (Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR, Op.SHR, Op.REM, Op.SELECT, Op.RARE)
 _PASSED_AS = dict.fromkeys((BOOL, *HALVES), FLOAT32) | dict.fromkeys(_SHORTS, INT32)
 KEEP = ir.variable("keep", BOOL)
 
@@ -58,6 +59,11 @@ class Folding(NamedTuple):
     rounds: bool
 
 
+def folding_of(fold: Node) -> Folding:
+    """What a legalised fold has in place of its reducer."""
+    return typing.cast(Folding, fold.reducer)
+
+
 def held_as(dtype: DType) -> DType:
     """HIVM's integers have no sign: the operations do."""
     return dtypes.integer("i", dtype.itemsize) if dtype.kind == "u" else dtype
@@ -65,7 +71,7 @@ def held_as(dtype: DType) -> DType:
 
 def instruction_for(node: Node) -> str | None:
     types = tuple(held_as(x.dtype) for x in (*node.args, node))
-    name = CONVERSIONS.get(types) if node.op == "cast" else node.op
+    name = CONVERSIONS.get(types) if node.op is Op.CAST else node.op.value
     return name if name in INSTRUCTIONS and types in INSTRUCTIONS[name].types else None
 
 
@@ -88,7 +94,7 @@ def _stored(value: Node) -> Node:
 
 def _loaded(load: Node, indices: State) -> Node:
     """A bool or a short integer, read with a sign, as a float32."""
-    raw = Node("load", indices, dtypes.integer("i", load.dtype.itemsize), (), load.attr)
+    raw = Node(Op.LOAD, indices, dtypes.integer("i", load.dtype.itemsize), (), load.place)
     return ir.cast(ir.cast(raw, FLOAT16) if raw.dtype == INT8 else raw, FLOAT32)
 
 
@@ -97,24 +103,24 @@ def _hosted(roots: Sequence[Node]) -> tuple[tuple[Node, ...], list[HostStep]]:
     nodes = ir.walk(roots)
     uniform: set[Node] = set()
     for node in nodes:
-        if node.op in ("const", "param", *HOST_FUNCTIONS) and uniform.issuperset(node.args):
+        if node.op in (Op.CONST, Op.PARAM, *HOST_FUNCTIONS) and uniform.issuperset(node.args):
             uniform.add(node)
     wanted = [*roots, *(arg for node in nodes if node not in uniform for arg in node.args)]
     passed = {
         node: ir.cast(node, _PASSED_AS.get(node.dtype, node.dtype))
         for node in wanted
-        if node in uniform and node.op != "const"
+        if node in uniform and node.op is not Op.CONST
     }
     signed = {node: ir.cast(value, held_as(value.dtype)) for node, value in passed.items()}
     names = {node: f"h{number}" for number, node in enumerate(ir.walk(signed.values()))}
     steps = []
     for node, name in names.items():
         args = tuple(names[arg] for arg in node.args)
-        if node.op in ("const", "param"):
-            args = (node.attr.hex() if node.op == "const" else variant.param_name(node.attr),)
-        steps.append(HostStep(name, node.op, node.dtype, args))
+        if node.op in (Op.CONST, Op.PARAM):
+            args = (node.bits.hex() if node.op is Op.CONST else variant.param_name(node.number),)
+        steps.append(HostStep(name, node.op.value, node.dtype, args))
     given = {
-        node: ir.cast(Node("given", (), value.dtype, (), names[signed[node]]), node.dtype)
+        node: ir.cast(Node(Op.GIVEN, (), value.dtype, (), names[signed[node]]), node.dtype)
         for node, value in passed.items()
     }
     return ir.substitute(roots, given), steps
@@ -128,7 +134,7 @@ def _carried(node: Node) -> Node:
 
 def _restored(node: Node, dtype: DType) -> Node:
     if dtype in _SHORTS:  # a mark for the node's users, which all take it off
-        return Node("short", (node,), dtype)
+        return Node(Op.SHORT, (node,), dtype)
     return node > 0 if dtype == BOOL else node
 
 
@@ -142,19 +148,19 @@ def _in_32_bits(node: Node) -> Node:
     args = tuple(_carried(arg) if arg.dtype in _SHORTS else arg for arg in node.args)
     dtype = INT32 if node.dtype in _SHORTS else node.dtype
     match node.op:
-        case "short":
+        case Op.SHORT:
             return node
-        case "const":
+        case Op.CONST:
             return _restored(ir.const(ir.value_of(node), INT32), node.dtype)
-        case "part":
-            return _restored(Node("part", node.args, INT32, (), node.attr), node.dtype)
-        case "load":
+        case Op.PART:
+            return _restored(Node(Op.PART, node.args, INT32, (), node.field), node.dtype)
+        case Op.LOAD:
             wide = ir.cast(_loaded(node, args), INT32)
             if node.dtype.kind == "i":
                 return _restored(wide, node.dtype)
-        case "bitcast" if FLOAT32 in map(_PASSED_AS.get, (node.dtype, args[0].dtype)):
+        case Op.BITCAST if FLOAT32 in map(_PASSED_AS.get, (node.dtype, args[0].dtype)):
             raise Lacking("the vector cores cannot take the bits of a 16-bit float")
-        case "cast" | "bitcast":
+        case Op.CAST | Op.BITCAST:
             wide = args[0] if args[0].dtype == dtype else _legal(ir.cast(args[0], dtype))
         case _:
             wide = _legal(Node(node.op, args, dtype))
@@ -167,21 +173,21 @@ def _legal(node: Node) -> Node:
     """The node's operands are legal already."""
     if node.dtype not in _TYPES:
         raise Lacking(f"the vector cores have no {node.dtype.name} arithmetic")
-    operands = () if node.op == "part" else node.args
-    if node.op != "reduce" and any(x.dtype in _SHORTS for x in (node, *operands)):
+    operands = () if node.op is Op.PART else node.args
+    if node.op is not Op.REDUCE and any(x.dtype in _SHORTS for x in (node, *operands)):
         return _in_32_bits(node)
     match node.op:
-        case "const" if node.dtype in (BOOL, *HALVES):
+        case Op.CONST if node.dtype in (BOOL, *HALVES):
             wide = ir.const(ir.value_of(node), FLOAT32)
             return wide > 0 if node.dtype == BOOL else ir.cast(wide, node.dtype)
-        case "load" if node.dtype == BOOL:
+        case Op.LOAD if node.dtype == BOOL:
             return ~ir.equal(_loaded(node, node.args), 0)
-        case "part" if node.dtype == BOOL:
-            return Node("part", node.args, FLOAT32, (), node.attr) > 0
-        case "reduce":
+        case Op.PART if node.dtype == BOOL:
+            return Node(Op.PART, node.args, FLOAT32, (), node.field) > 0
+        case Op.REDUCE:
             fields = tuple(map(_carried, node.args))
-            return Node("reduce", fields, fields[0].dtype, (), (_folding(node), node.attr[1]))
-        case "const" | "given" | "variable" | "load" | "position" | "part":
+            return Node(Op.REDUCE, fields, fields[0].dtype, (), (_folding(node), node.role))
+        case Op.CONST | Op.GIVEN | Op.VARIABLE | Op.LOAD | Op.POSITION | Op.PART:
             return node
     spelling = _legal_spelling(node.op, tuple(arg.dtype for arg in node.args), node.dtype)
     if spelling is None:
@@ -191,7 +197,7 @@ def _legal(node: Node) -> Node:
 
 
 def _folding(fold: Node) -> Folding:
-    reducer, types = fold.attr[0], [field.dtype for field in fold.args]
+    reducer, types = fold.reducer, [field.dtype for field in fold.args]
     a, b = (
         tuple(ir.variable((side, n), _carried(x).dtype) for n, x in enumerate(fold.args))
         for side in "ab"
@@ -207,20 +213,20 @@ def _folding(fold: Node) -> Folding:
 
 
 @functools.cache
-def _legal_spelling(op: str, sources: tuple[DType, ...], dtype: DType) -> tuple[State, Node] | None:
+def _legal_spelling(op: Op, sources: tuple[DType, ...], dtype: DType) -> tuple[State, Node] | None:
     args = tuple(map(ir.variable, range(len(sources)), sources))
     node = Node(op, args, dtype)
-    if op == "bitcast" and held_as(sources[0]) == held_as(dtype):
+    if op is Op.BITCAST and held_as(sources[0]) == held_as(dtype):
         return None
     spelled = _unsigned(node, *args) if any(t.kind == "u" for t in sources) else None
-    if op == "cast" and sources[0].kind == "f" and dtype.kind == "u":
+    if op is Op.CAST and sources[0].kind == "f" and dtype.kind == "u":
         x = ir.cast(args[0], FLOAT32)
         signed = ir.select(x < 2.0**63, x, x - 2.0**64) if dtype == UINT64 else x
         spelled = ir.cast(ir.cast(signed, INT64), dtype)
     if spelled is None:
         if instruction_for(node):
             return None
-        spelled = _cast(args[0], dtype) if op == "cast" else _simpler(node, *args)
+        spelled = _cast(args[0], dtype) if op is Op.CAST else _simpler(node, *args)
     if spelled is None:
         raise Lacking(f"the vector cores have no {op} of {sources[0].name} to {dtype.name}")
     return args, ir.rewrite([spelled], _legal)[0]
@@ -230,34 +236,34 @@ def _unsigned(node: Node, x: Node, *rest: Node) -> Node | None:
     """The operations that take the top bit for a sign."""
     signed, bits = held_as(x.dtype), 8 * x.dtype.itemsize
     match node.op:
-        case "lt" | "le":
+        case Op.LT | Op.LE:
             flipped = (ir.bitcast(y, signed) ^ int(np.iinfo(signed).min) for y in (x, *rest))
             return ir.apply(node.op, *flipped)
-        case "max" | "min":
-            return ir.select(x < rest[0], *((rest[0], x) if node.op == "max" else (x, rest[0])))
-        case "shr":
+        case Op.MAX | Op.MIN:
+            return ir.select(x < rest[0], *((rest[0], x) if node.op is Op.MAX else (x, rest[0])))
+        case Op.SHR:
             value, count = (ir.bitcast(y, signed) for y in (x, *rest))
             copies_of_sign = ((value & int(np.iinfo(signed).min)) >> count) << 1
             return ir.bitcast((value >> count) ^ copies_of_sign, x.dtype)
-        case "abs":
+        case Op.ABS:
             return x
-        case "cast" if bits == 32 and node.dtype != BOOL:
+        case Op.CAST if bits == 32 and node.dtype != BOOL:
             return ir.cast(ir.cast(ir.bitcast(x, signed), INT64) & (2**32 - 1), node.dtype)
-        case "quot" | "rem" if bits == 32:
+        case Op.QUOT | Op.REM if bits == 32:
             return ir.cast(ir.apply(node.op, *(ir.cast(y, INT64) for y in (x, *rest))), x.dtype)
-        case "cast" if node.dtype.kind in "biu":
+        case Op.CAST if node.dtype.kind in "biu":
             return ir.cast(ir.bitcast(x, signed), node.dtype)
-        case "cast":  # the lowest bit is kept, since it can break a tie
+        case Op.CAST:  # the lowest bit is kept, since it can break a tie
             halved = ir.cast(ir.bitcast((x >> 1) | (x & 1), signed), FLOAT32)
             whole = ir.cast(ir.bitcast(x, signed), FLOAT32)
             return ir.cast(ir.select(whole < 0, halved + halved, whole), node.dtype)
-        case "quot":  # twice the quotient of the half is at most 1 short
+        case Op.QUOT:  # twice the quotient of the half is at most 1 short
             half, divisor = (ir.bitcast(y, signed) for y in (x >> 1, *rest))
-            even = ir.select(divisor < 0, 0, ir.apply("quot", half, divisor) << 1)
+            even = ir.select(divisor < 0, 0, ir.apply(Op.QUOT, half, divisor) << 1)
             guess = ir.bitcast(even, x.dtype)
             return guess + ir.cast(x - guess * rest[0] >= rest[0], x.dtype)
-        case "rem":
-            return x - ir.apply("quot", x, *rest) * rest[0]
+        case Op.REM:
+            return x - ir.apply(Op.QUOT, x, *rest) * rest[0]
     return None
 
 
@@ -275,29 +281,29 @@ def _simpler(node: Node, x: Node, *rest: Node) -> Node | None:
     op, args = node.op, (x, *rest)
     if op in ir.FUNCTIONS:
         return functions.expand(op, *args)
-    if op == "rare":
+    if op is Op.RARE:
         return ir.select(*args)
-    if x.dtype == BOOL and op == "select" and node.dtype == BOOL:
+    if x.dtype == BOOL and op is Op.SELECT and node.dtype == BOOL:
         return (x & rest[0]) | (~x & rest[1])
-    if x.dtype == BOOL and op in ("lt", "le", "eq", "max", "min"):
+    if x.dtype == BOOL and op in (Op.LT, Op.LE, Op.EQ, Op.MAX, Op.MIN):
         y = rest[0]
-        return {"lt": ~x & y, "le": ~x | y, "eq": ~(x ^ y), "max": x | y, "min": x & y}[op]
+        return {Op.LT: ~x & y, Op.LE: ~x | y, Op.EQ: ~(x ^ y), Op.MAX: x | y, Op.MIN: x & y}[op]
     match op:
-        case "lt":
+        case Op.LT:
             return ~ir.equal(ir.maximum(x, rest[0]), x)
-        case "le":
+        case Op.LE:
             return ir.equal(ir.minimum(x, rest[0]), x)
-        case "eq":  # no integer but 0 rounds to 0
+        case Op.EQ:  # no integer but 0 rounds to 0
             return ir.equal(ir.cast(ir.bitcast(x ^ rest[0], INT64), FLOAT32), 0)
-        case "select":
+        case Op.SELECT:
             ones = ir.cast(ir.select(x, ir.const(-1, INT32), 0), INT64)
             return rest[1] ^ ((rest[0] ^ rest[1]) & ir.bitcast(ones, node.dtype))
-        case "fma":
+        case Op.FMA:
             return x * rest[0] + rest[1]
-        case "neg":
+        case Op.NEG:
             return x * -1 if x.dtype == FLOAT32 else 0 - x
-        case "abs":
+        case Op.ABS:
             return ir.maximum(x, -x)
-        case "quot" | "rem":
+        case Op.QUOT | Op.REM:
             return ir.cast(ir.apply(op, *(ir.cast(y, INT64) for y in args)), x.dtype)
     return None

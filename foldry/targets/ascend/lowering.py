@@ -19,7 +19,7 @@ from foldry.abi import tile_program as tiles
 from foldry.abi.program import Role
 from foldry.abi.tile_program import Constant, Counted, Given, Grid, Span, TileProgram
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, graph
+from foldry.compiler.ir import Node, Op, graph
 from foldry.compiler.ir.kernel import Store, stages
 from foldry.compiler.ir.nest import Nest
 from foldry.core import sizes
@@ -30,13 +30,20 @@ from foldry.runtime.ascend.products import Product
 from foldry.runtime.ascend.tiling import LEAST_STEPS, WIDTH
 from foldry.schedules.ascend.preset import LEVELS, AscendSchedule, Tiled
 from foldry.targets.ascend import describing
-from foldry.targets.ascend.legalising import KEEP, Folding, held_as, instruction_for, legalise
+from foldry.targets.ascend.legalising import (
+    KEEP,
+    Folding,
+    folding_of,
+    held_as,
+    instruction_for,
+    legalise,
+)
 from foldry.targets.ascend.residency import Residency
 from foldry.targets.ascend.transfers import LANES, STEPS, Frame, Transfers, Trip
 from foldry.targets.ascend.writing import Writer
 
 _CHAIN = 32  # states that may be added one after another, for no more roundings than a tree has
-_SCALARS = ("const", "given")
+_SCALARS = (Op.CONST, Op.GIVEN)
 
 # A tile of lanes: its position, the kept counters, and where its lanes must stop.
 _Lanes: TypeAlias = tuple[Size, dict[int, Size], Size]
@@ -179,23 +186,25 @@ class _Lowering:
         """Sibling folds share one sweep. Only those that round need each tile folded at once."""
         self._hoist([field for fold in folds for field in fold.args], lanes)
         whole = Frame(self.code.let("area", LANES * STEPS), self.capacity, lanes=lanes)
-        early = {fold: fold.attr[0].rounds or _plain(fold.attr[0]) is not None for fold in folds}
-        totals = {f: _Total(self, f.attr[0], lanes if early[f] else whole) for f in folds}
+        early = {
+            fold: folding_of(fold).rounds or _plain(folding_of(fold)) is not None for fold in folds
+        }
+        totals = {f: _Total(self, folding_of(f), lanes if early[f] else whole) for f in folds}
         with self._tiles(lanes) as tile:
             keep = self._real_steps(tile)
             for fold in folds:
                 state = self._masked(fold, keep, tile)
                 if early[fold]:
-                    state = self._across(fold.attr[0], state, tile, lanes)
+                    state = self._across(folding_of(fold), state, tile, lanes)
                 totals[fold].add(state, tile.number)
         for fold in folds:
             state = totals[fold].finish(self._trips(Role.REDUCED, lanes))
             if not early[fold]:
-                state = self._across(fold.attr[0], state, whole, lanes)
+                state = self._across(folding_of(fold), state, whole, lanes)
             self._finish(fold, state, lanes)
 
     def _nested(self, fold: Node, frame: Frame) -> None:
-        folding, role = fold.attr
+        folding, role = folding_of(fold), fold.role
         self._hoist(fold.args, frame)
         trips = self._trips(role, frame)
         if isinstance(trips, int) and trips <= _CHAIN:
@@ -218,7 +227,7 @@ class _Lowering:
 
     def _masked(self, fold: Node, keep: Span, tile: Frame) -> list[Span]:
         """The tile's state, with the identity past the end of the loop."""
-        folding = fold.attr[0]
+        folding = folding_of(fold)
         bound = dict(zip(folding.a, self._evaluate(fold.args, tile), strict=True))
         return self.apply(folding.masked, bound | {KEEP: keep}, tile)
 
@@ -266,7 +275,7 @@ class _Lowering:
         """Compute what the loops about to open do not change."""
 
         def ready(node: Node) -> bool:
-            movable = held_as(node.dtype) in NUMBERS and node.op not in (*_SCALARS, "reduce")
+            movable = held_as(node.dtype) in NUMBERS and node.op not in (*_SCALARS, Op.REDUCE)
             return movable and self.nest.free(node) <= frame.counters.keys()
 
         def done(node: Node) -> bool:
@@ -280,7 +289,7 @@ class _Lowering:
 
     def _evaluate(self, roots: Sequence[Node], frame: Frame) -> list[Span]:
         def stop(node: Node) -> bool:
-            return node in frame.known or node.op == "part" or bool(self._of_lanes(node, frame))
+            return node in frame.known or node.op is Op.PART or bool(self._of_lanes(node, frame))
 
         for node in ir.walk(roots, stop):
             if node not in frame.known and node.op not in _SCALARS:
@@ -298,21 +307,22 @@ class _Lowering:
         if outer := self._of_lanes(node, frame):
             return self.moves.repeat(outer, [self.tiled.lane], frame)
         match node.op:
-            case "part":
+            case Op.PART:
                 self._nested(node.args[0], frame)
                 return frame.known[node]
-            case "load" if not node.args:
-                loops = self.moves.moving(node.attr, frame)
+            case Op.LOAD if not node.args:
+                loops = self.moves.moving(node.place, frame)
                 return self.moves.repeat(self.residency.read(node, loops, frame), loops, frame)
-            case "load":
+            case Op.LOAD:
                 offsets = self.moves.grid(self._indices(node, INT64, 0, frame), frame, valid=True)
-                span, pointer = self.allocate(node.dtype, frame), self.moves.pointer(node.attr[0])
+                span = self.allocate(node.dtype, frame)
+                pointer = self.moves.pointer(node.place.operand)
                 self.code.emit("gather", self.moves.grid(span, frame, valid=True), pointer, offsets)
                 return span
-            case "position":
-                origin = self.nest.operands[node.attr.operand].address
+            case Op.POSITION:
+                origin = self.nest.operands[node.place.operand].address
                 return self._indices(node, node.dtype, origin, frame)
-            case "bitcast" if held_as(node.dtype) == held_as(node.args[0].dtype):
+            case Op.BITCAST if held_as(node.dtype) == held_as(node.args[0].dtype):
                 return self._vector(node.args[0], frame)
         name = instruction_for(node)
         assert name is not None, f"{node} was not legalised"
@@ -328,8 +338,8 @@ class _Lowering:
         return span
 
     def _indices(self, node: Node, dtype: DType, origin: Size, frame: Frame) -> Span:
-        span = self.moves.positions(node.attr, dtype, frame, origin)
-        strides = self.nest.operands[node.attr.operand].gathered
+        span = self.moves.positions(node.place, dtype, frame, origin)
+        strides = self.nest.operands[node.place.operand].gathered
         for index, stride in zip(node.args, strides, strict=False):
             moved = self.allocate(dtype, frame)
             self.code.emit("fill", moved, Counted(dtype, stride))
@@ -387,4 +397,4 @@ def _plain(folding: Folding) -> str | None:
 
 def _scalar(node: Node) -> Constant | Given:
     dtype = held_as(node.dtype)
-    return Constant(dtype, node.attr.hex()) if node.op == "const" else Given(dtype, node.attr)
+    return Constant(dtype, node.bits.hex()) if node.op is Op.CONST else Given(dtype, node.name)

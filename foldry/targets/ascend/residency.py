@@ -54,13 +54,13 @@ class Residency:
             return self._cached(load, loops, frame)
         if load in self.rows.loads:
             return self._row(load, loops, frame)
-        return self.moves.read(load.attr, frame)
+        return self.moves.read(load.place, frame)
 
     def _row(self, load: Node, loops: list[int], tile: Frame) -> Span:
         slot = self._slot(load, tile, self.moves.extent(loops, tile)[0])
         if is_new := self._is_new(load, tile):
             with self.code.when(is_new) if is_new != 1 else contextlib.nullcontext():
-                self.code.emit("copy", slot, self.moves.read(load.attr, tile))
+                self.code.emit("copy", slot, self.moves.read(load.place, tile))
         return slot
 
     def _cached(self, load: Node, loops: list[int], frame: Frame) -> Span:
@@ -72,7 +72,7 @@ class Residency:
         excess = code.let("excess", sizes.maximum(slot.offset + used - self.cached.room, 0))
         missing = code.let("missing", excess + self._is_new(load, frame))
         with code.when(missing):
-            code.emit("copy", span, self.moves.read(load.attr, frame))
+            code.emit("copy", span, self.moves.read(load.place, frame))
             with code.when(1 - excess):
                 code.emit("copy", slot, span._replace(length=used))
         with code.when(1 - missing):

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from foldry.abi.program import Role
 from foldry.compiler import ir
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.kernel import Store
 from foldry.compiler.passes import residency
 from foldry.core import dtypes
@@ -38,7 +38,7 @@ class AbreastEmitter(LoopEmitter):
         self.lane, self.lanes, self.schedule = across_rows
 
     def fold(self, folds: Sequence[Node]) -> None:
-        if folds[0].attr[1] != self.role:
+        if folds[0].role != self.role:
             super().fold(folds)
             return
         totals = [Accumulator(self, fold, 1, 8, self.schedule.abreast) for fold in folds]
@@ -78,7 +78,7 @@ class AbreastEmitter(LoopEmitter):
         reduced = self.nest.of(self.role)
 
         def is_per_row(node: Node) -> bool:
-            return node.op != "const" and self.nest.free(node).isdisjoint(reduced)
+            return node.op is not Op.CONST and self.nest.free(node).isdisjoint(reduced)
 
         shared = list(filter(is_per_row, ir.walk(roots, is_per_row)))
         values = self.evaluate(shared)

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.core import dtypes
 from foldry.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from foldry.schedules.cpu.machines import Cpu
 from foldry.targets.tir.code import Code, Value, integer, tirx, type_name
 from foldry.targets.tir.emitter import CONVERTIBLE
 
-_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fma", "floor": "floor", "ceil": "ceil"}
-_INTRINSICS |= {"trunc": "trunc", "rint": "roundeven"}
+_INTRINSICS = {Op.ABS: "fabs", Op.SQRT: "sqrt", Op.FMA: "fma", Op.FLOOR: "floor", Op.CEIL: "ceil"}
+_INTRINSICS |= {Op.TRUNC: "trunc", Op.RINT: "roundeven"}
 
 
 def _llvm_type(dtype: DType, lanes: int, half: bool = False) -> str:
@@ -29,31 +29,31 @@ class Instructions:
     def operate(self, node: Node, args: Sequence[Value]) -> Value | None:
         """None for what plain TIR does right."""
         op, dtype, lanes = node.op, node.dtype, args[0].lanes
-        if op == "cast":
+        if op is Op.CAST:
             return self._cast(args[0], dtype)
-        if dtype.kind in "iu" and op in ("add", "sub", "mul", "shl"):
+        if dtype.kind in "iu" and op in (Op.ADD, Op.SUB, Op.MUL, Op.SHL):
             # TVM marks its own integer arithmetic as never overflowing; NumPy's wraps.
             return self._inline(op, f"%r = {op} {{a}} %a0, %a1", args, dtype)
-        if op in ("and", "min", "or", "max") and all(arg in self._bytes for arg in args):
-            merge = tirx.Min if op in ("and", "min") else tirx.Max
+        if op in (Op.AND, Op.MIN, Op.OR, Op.MAX) and all(arg in self._bytes for arg in args):
+            merge = tirx.Min if op in (Op.AND, Op.MIN) else tirx.Max
             merged = merge(*(self._bytes[arg].tir for arg in args))
             return self.truth(self.code.let(merged, UINT8, lanes))
-        if args[0].dtype == BOOL and op in ("xor", "eq"):
+        if args[0].dtype == BOOL and op in (Op.XOR, Op.EQ):
             # TVM compares bools with a floating-point instruction, which LLVM rejects.
             differ = self._inline("xor", "%r = xor {a} %a0, %a1", args, BOOL)
-            return differ if op == "xor" else ~differ
+            return differ if op is Op.XOR else ~differ
         if dtype.kind != "f":
             return None
-        if op == "neg":
+        if op is Op.NEG:
             return self._inline(op, "%r = fneg {a} %a0", args, dtype)
-        if op == "mul":
+        if op is Op.MUL:
             return self._product(*args)
-        if op == "fma" and not self.cpu.fma:
+        if op is Op.FMA and not self.cpu.fma:
             return self.code.let(tirx.Add(self._product(*args[:2]).tir, args[2].tir), dtype, lanes)
-        if op in ("max", "min"):
+        if op in (Op.MAX, Op.MIN):
             return self._extreme(op, *args)
-        if op == "libm":
-            return self._lane_by_lane(node.attr + "f" * (dtype == FLOAT32), args)
+        if op is Op.LIBM:
+            return self._lane_by_lane(node.name + "f" * (dtype == FLOAT32), args)
         return self.intrinsic(_INTRINSICS[op], args, dtype, lanes) if op in _INTRINSICS else None
 
     def truth(self, byte: Value) -> Value:
@@ -67,7 +67,7 @@ class Instructions:
         call = tirx.call_llvm_pure_intrin(result, f"llvm.{name}", *(arg.tir for arg in args))
         return self.code.let(call, dtype, lanes)
 
-    def _extreme(self, op: str, a: Value, b: Value) -> Value:
+    def _extreme(self, op: Op, a: Value, b: Value) -> Value:
         """One instruction finds it unless there is a NaN, which a mask beside it notes.
 
         A tree of these passes the masks up, so that only its root has to act on them.
@@ -80,7 +80,7 @@ class Instructions:
         nan = (
             masks[0] if len(masks) == 1 else self._inline("or", "%r = or {a} %a0, %a1", masks, BOOL)
         )
-        ordered = self.code.select(y < x if op == "max" else x < y, x, y)
+        ordered = self.code.select(y < x if op is Op.MAX else x < y, x, y)
         result = self._poisoned(ordered, nan)
         self._unpoisoned[result] = ordered, nan
         return result

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, places
+from foldry.compiler.ir import Node, Op, places
 from foldry.compiler.ir.kernel import Place, Store
 from foldry.compiler.ir.nest import Nest
 from foldry.compiler.ir.reducers import Reducer
@@ -37,11 +37,11 @@ class LaneEmitter(Emitter):
         return self.instructions.operate(node, args)
 
     def operate(self, node: Node, args: Sequence[Value]) -> Value:
-        if node.op == "keep":
-            self._write([node.attr], args)
+        if node.op is Op.KEEP:
+            self._write([node.place], args)
             return args[0]
-        if node.op == "recall":
-            return self._read([node.attr])[0]
+        if node.op is Op.RECALL:
+            return self._read([node.place])[0]
         return super().operate(node, args)
 
     def compute_all(self, nodes: Sequence[Node]) -> None:
@@ -104,23 +104,23 @@ class LaneEmitter(Emitter):
         return state
 
     def position(self, node: Node) -> Value:
-        start = integer(self.size(self.nest.operands[node.attr.operand].address))
+        start = integer(self.size(self.nest.operands[node.place.operand].address))
         if node.args:
             index = self._gathered_index(node)
             return index + start.splat(index.lanes)
         # Lane numbers are added last, so that the vector of them is a constant of the loop.
-        first = (start + self.index(node.attr)).cast(node.dtype)
-        stride, lanes = self._along_lanes(node.attr)
+        first = (start + self.index(node.place)).cast(node.dtype)
+        stride, lanes = self._along_lanes(node.place)
         steps = ramp(integer(0, node.dtype), integer(stride).cast(node.dtype), lanes)
         return first.splat(lanes) + steps
 
     def load(self, loads: Sequence[Node]) -> None:
-        direct = {node.attr: node for node in loads if not node.args}
+        direct = {node.place: node for node in loads if not node.args}
         for run in places.runs(direct):
             self.known.update(zip((direct[place] for place in run), self._read(run), strict=True))
         for node in loads:
             if node.args:
-                element = self.arrays[node.attr.operand][self._gathered_index(node)]
+                element = self.arrays[node.place.operand][self._gathered_index(node)]
                 self.known[node] = element.cast(node.dtype)
 
     def store(self, stores: Sequence[Store]) -> None:
@@ -135,12 +135,12 @@ class LaneEmitter(Emitter):
         return self.size(stride), 1 if stride == 0 else self.lanes
 
     def _gathered_index(self, node: Node) -> Value:
-        stride, lanes = self._along_lanes(node.attr)
+        stride, lanes = self._along_lanes(node.place)
         indices = self.evaluate(node.args)
         width = max(lanes, *(index.lanes for index in indices))
-        total = ramp(self.index(node.attr), stride, lanes).splat(width)
+        total = ramp(self.index(node.place), stride, lanes).splat(width)
         for index, step in zip(
-            indices, self.nest.operands[node.attr.operand].gathered, strict=False
+            indices, self.nest.operands[node.place.operand].gathered, strict=False
         ):
             total += index.splat(width) * integer(self.size(step)).splat(width)
         return total

@@ -184,7 +184,7 @@ class LoopEmitter(LaneEmitter):
             yield
 
     def fold(self, folds: Sequence[Node]) -> None:
-        inner = self.nest.of(folds[0].attr[1])[-1]
+        inner = self.nest.of(folds[0].role)[-1]
         accumulators = [self.accumulator(fold, inner) for fold in folds]
         self.accumulate(accumulators)
         for accumulator in accumulators:
@@ -202,7 +202,7 @@ class LoopEmitter(LaneEmitter):
     ) -> None:
         """Run sibling folds. `end_block` takes the place of their own flushes."""
         each = self._each_in_strip if in_strip else self.just_one
-        *outer, inner = self.nest.of(accumulators[0].fold.attr[1])
+        *outer, inner = self.nest.of(accumulators[0].fold.role)
         step = self.lanes if inner == self.lane else 1
         with each() as slot:
             for accumulator in accumulators:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from foldry.abi.program import Role
 from foldry.compiler import ir
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.kernel import Place, is_stage_result
 from foldry.compiler.ir.nest import Nest
 from foldry.schedules.cpu.preset import LINE_BYTES
@@ -24,7 +24,7 @@ def next_rows(
     `results` adds the places that the row will be written to.
     """
     body, kept = _body(roots), nest.of(Role.KEPT)
-    if not kept or not any(is_stage_result(node) or node.op == "variable" for node in body):
+    if not kept or not any(is_stage_result(node) or node.op is Op.VARIABLE for node in body):
         return []
     rows = [nest.moved(place, kept[-1], abreast) for place in _loads(nest, body, loop)]
     written = [store.place for store in nest.stores if store.per_element and results]
@@ -37,9 +37,9 @@ def next_rows(
 
 
 def _body(roots: Sequence[Node]) -> list[Node]:
-    return ir.walk(roots, lambda node: node.op == "part")
+    return ir.walk(roots, lambda node: node.op is Op.PART)
 
 
 def _loads(nest: Nest, body: Sequence[Node], loop: int) -> list[Place]:
-    direct = (node.attr for node in body if node.op == "load" and not node.args)
+    direct = (node.place for node in body if node.op is Op.LOAD and not node.args)
     return [place for place in direct if loop in nest.moves(place.operand)]

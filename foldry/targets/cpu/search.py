@@ -20,7 +20,7 @@ _TILES_PER_LOOK = 8
 
 class SearchEmitter(LoopEmitter):
     def fold(self, folds: Sequence[Node]) -> None:
-        if self.nest.of(folds[0].attr[1])[-1] != self.lane:
+        if self.nest.of(folds[0].role)[-1] != self.lane:
             super().fold(folds)
             return
         accumulators = [self.accumulator(searching.rough(fold), self.lane) for fold in folds]

@@ -5,6 +5,7 @@ from typing import Any
 
 from foldry.abi.variant import Binary, Pass, Specialisation
 from foldry.compiler import ir
+from foldry.compiler.ir import Op
 from foldry.compiler.ir.kernel import Kernel
 from foldry.compiler.ir.nest import Nest
 from foldry.core import sizes
@@ -60,7 +61,7 @@ def _function(nest: Nest, names: tuple[str, ...], schedule: CudaSchedule) -> Any
         axis = tirx.IterVar((0, extent), counter.tir, tirx.IterVar.ThreadIndex, tag)
         body = tirx.AttrStmt(axis, "thread_extent", integer(extent, INT32).tir, body)
     function = tirx.PrimFunc([word.tir for word in words.values()], body, tvm.ir.PrimType("void"))
-    redoes = any(node.op == "refold" for node in ir.walk(nest.values))
+    redoes = any(node.op is Op.REFOLD for node in ir.walk(nest.values))
     if (
         schedule.rows != "resident" or redoes
     ):  # so that ptxas does not spill to fit in another block

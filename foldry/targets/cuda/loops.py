@@ -139,7 +139,7 @@ class ThreadEmitter(ScalarEmitter):
         return [{**shift, lane: shift.get(lane, 0) + n} for n in range(self.row_lanes)]
 
     def fold(self, folds: Sequence[Node]) -> None:
-        role = folds[0].attr[1]
+        role = folds[0].role
         if role == Role.REDUCED and self.slots:
             states = self._fold_resident(folds)
         else:
@@ -159,13 +159,13 @@ class ThreadEmitter(ScalarEmitter):
             states = [accumulator.result() for accumulator in accumulators]
         for fold, state in zip(folds, states, strict=True):
             if role == Role.REDUCED:
-                state = self.team.merge(fold.attr[0], state, for_all=self.results_are_shared)
+                state = self.team.merge(fold.reducer, state, for_all=self.results_are_shared)
             self.finish(fold, state)
 
     def _fold_resident(self, folds: Sequence[Node]) -> list[list[Value]]:
         lane, tiles = self.loops.lane, []
         for fold in folds:
-            reducer, vectors = fold.attr[0], []
+            reducer, vectors = fold.reducer, []
             for at, inside in self.slots:
                 elements = [self._shifted(fold.args, shift) for shift in self._vector({lane: at})]
                 vectors.append(reducer.mask(inside, reducer.tile(elements)))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, places
+from foldry.compiler.ir import Node, Op, places
 from foldry.compiler.ir.kernel import Place, Store
 from foldry.compiler.ir.nest import Nest
 from foldry.core import dtypes, sizes
@@ -67,9 +67,11 @@ static __device__ __forceinline__ uint4 load_line(const uint4* at) {
 
 """
 
-_LIBRARY = {op: op for op in (*ir.FUNCTIONS, "sqrt", "fma", "floor", "ceil", "trunc", "rint")}
-_LIBRARY["abs"] = "fabs"
-_WRAPPING = {"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "shl": tirx.LShift}
+_LIBRARY = {
+    op: op.value for op in (*ir.FUNCTIONS, Op.SQRT, Op.FMA, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT)
+}
+_LIBRARY[Op.ABS] = "fabs"
+_WRAPPING = {Op.ADD: tirx.Add, Op.SUB: tirx.Sub, Op.MUL: tirx.Mul, Op.SHL: tirx.LShift}
 _REINTERPRET = {
     FLOAT32: (UINT32, "__float_as_uint", "__uint_as_float"),
     FLOAT64: (INT64, "__double_as_longlong", "__longlong_as_double"),
@@ -127,15 +129,15 @@ class ScalarEmitter(Emitter):
 
     def instruction(self, node: Node, args: Sequence[Value]) -> Value | None:
         op, dtype, code = node.op, node.dtype, self.code
-        if op == "cast":
+        if op is Op.CAST:
             halves = {(FLOAT16, FLOAT32): "from_half", (FLOAT32, FLOAT16): "to_half"}
             function = halves.get((args[0].dtype, dtype))
             return code.call(function, dtype, *args) if function else None
-        if op in ("max", "min") and dtype != BOOL:
+        if op in (Op.MAX, Op.MIN) and dtype != BOOL:
             if dtype == FLOAT32:
                 return code.call(f"{op}_or_nan", dtype, *args)
             a, b = args
-            wins = b < a if op == "max" else a < b
+            wins = b < a if op is Op.MAX else a < b
             if dtype.kind == "f":
                 wins = ~(~wins & Value(tirx.EQ(a.tir, a.tir), BOOL))
             return code.select(wins, a, b)
@@ -145,27 +147,27 @@ class ScalarEmitter(Emitter):
             return code.let(result.cast(dtype).tir, dtype)
         if dtype.kind != "f":
             return None
-        if op == "mul":  # the one product that no compiler flag can fuse into a sum
+        if op is Op.MUL:  # the one product that no compiler flag can fuse into a sum
             return code.call("__fmul_rn" if dtype == FLOAT32 else "__dmul_rn", dtype, *args)
-        if op == "neg":
+        if op is Op.NEG:
             return code.call("-", dtype, *args)
-        name = node.attr if op == "libm" else _LIBRARY.get(op)
+        name = node.name if op is Op.LIBM else _LIBRARY.get(op)
         return code.call(name + "f" * (dtype == FLOAT32), dtype, *args) if name else None
 
     def position(self, node: Node) -> Value:
-        start = integer(self.code.size(self.nest.operands[node.attr.operand].address, self.words))
+        start = integer(self.code.size(self.nest.operands[node.place.operand].address, self.words))
         return self.code.let(
             (start.cast(node.dtype) + self._index(node).cast(node.dtype)).tir, node.dtype
         )
 
     def load(self, loads: Sequence[Node]) -> None:
-        direct = {node.attr: node for node in loads if not node.args}
+        direct = {node.place: node for node in loads if not node.args}
         for run in self._accesses(direct):
             values = self._read(run[0].operand, self.index(run[0]), len(run))
             self.known.update(zip((direct[place] for place in run), values, strict=True))
         for node in loads:
             if node.args:
-                (self.known[node],) = self._read(node.attr.operand, self._index(node), 1)
+                (self.known[node],) = self._read(node.place.operand, self._index(node), 1)
 
     def store(self, stores: Sequence[Store]) -> None:
         computed = self.evaluate([store.value for store in stores])
@@ -181,8 +183,8 @@ class ScalarEmitter(Emitter):
             self.code.write(self.address(place.operand, self.index(place)), piece)
 
     def _index(self, node: Node) -> Value:
-        index = self.index(node.attr)
-        steps = self.nest.operands[node.attr.operand].gathered
+        index = self.index(node.place)
+        steps = self.nest.operands[node.place.operand].gathered
         for value, step in zip(self.evaluate(node.args), steps, strict=False):
             index = index.cast(INT64) + value * self.code.size(step, self.words)
         return index

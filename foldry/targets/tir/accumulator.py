@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from foldry.compiler.ir import Node
-from foldry.compiler.ir.reducers import Reducer, State
+from foldry.compiler.ir.reducers import State
 from foldry.compiler.passes.accumulation import accumulation, total_types
 from foldry.targets.tir.code import Int, Value, read, write
 from foldry.targets.tir.emitter import Emitter, variables
@@ -23,7 +23,7 @@ class Accumulator:
         slots: int = 1,
     ) -> None:
         self.emitter, self.fold = emitter, fold
-        self.reducer: Reducer = fold.attr[0]
+        self.reducer = fold.reducer
         self.element, self.most_tiles = accumulation(fold, tile, lane_bytes)
         allocate = emitter.code.allocate
         self.running = self.total = [allocate(dtype, lanes, slots) for dtype in total_types(fold)]

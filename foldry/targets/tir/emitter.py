@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from foldry.abi import variant
 from foldry.compiler import elementary, ir
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.kernel import Place
 from foldry.compiler.ir.nest import Nest
 from foldry.compiler.ir.reducers import Reducer, State
@@ -19,19 +19,20 @@ from foldry.targets.tir import refolding
 from foldry.targets.tir.code import Array, Code, Int, Value, integer, tirx, type_name, write
 
 CONVERTIBLE = (dtypes.INT32, INT64, dtypes.UINT64)  # from floats, by the hardware
-_COMPARISONS = {"lt": tirx.LT, "le": tirx.LE, "eq": tirx.EQ}
-_LOGICAL = {"and": tirx.And, "or": tirx.Or, "xor": tirx.NE, "not": tirx.Not}
-_LOGICAL |= {"min": tirx.And, "max": tirx.Or}
+_COMPARISONS = {Op.LT: tirx.LT, Op.LE: tirx.LE, Op.EQ: tirx.EQ}
+_LOGICAL = {Op.AND: tirx.And, Op.OR: tirx.Or, Op.XOR: tirx.NE, Op.NOT: tirx.Not}
+_LOGICAL |= {Op.MIN: tirx.And, Op.MAX: tirx.Or}
 _ARITHMETIC = {
-    "add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "div": tirx.Div, "quot": tirx.Div,
-    "rem": tirx.Mod, "min": tirx.Min, "max": tirx.Max, "shr": tirx.RShift, "shl": tirx.LShift,
-    "and": tirx.BitwiseAnd, "or": tirx.BitwiseOr, "xor": tirx.BitwiseXor, "not": tirx.BitwiseNot,
+    Op.ADD: tirx.Add, Op.SUB: tirx.Sub, Op.MUL: tirx.Mul, Op.DIV: tirx.Div, Op.QUOT: tirx.Div,
+    Op.REM: tirx.Mod, Op.MIN: tirx.Min, Op.MAX: tirx.Max, Op.SHR: tirx.RShift, Op.SHL: tirx.LShift,
+    Op.AND: tirx.BitwiseAnd, Op.OR: tirx.BitwiseOr, Op.XOR: tirx.BitwiseXor,
+    Op.NOT: tirx.BitwiseNot,
 }  # fmt: skip
 
 
 @functools.cache
 def _spelled_out(
-    op: str, attr: object, sources: tuple[DType, ...], dtype: DType
+    op: Op, attr: object, sources: tuple[DType, ...], dtype: DType
 ) -> tuple[State, Node] | None:
     """The operation in simpler ones, with the variables that stand for its operands."""
     args = tuple(map(ir.variable, range(len(sources)), sources))
@@ -40,21 +41,21 @@ def _spelled_out(
         return args, elementary.exp(x, never_positive=True)
     if op in ir.FUNCTIONS:
         return args, elementary.expand(op, *args)
-    if op == "cast" and x.dtype in HALVES:
+    if op is Op.CAST and x.dtype in HALVES:
         return args, ir.cast(elementary.widen(ir.bitcast(x, dtypes.UINT16), x.dtype), dtype)
-    if op == "cast" and dtype in HALVES:
+    if op is Op.CAST and dtype in HALVES:
         exact = x if x.dtype.kind == "f" else ir.cast(x, dtypes.FLOAT64)
         return args, ir.bitcast(elementary.narrow(exact, dtype), dtype)
-    if op == "cast" and x.dtype.kind == "f" and dtype.kind in "iu" and dtype not in CONVERTIBLE:
+    if op is Op.CAST and x.dtype.kind == "f" and dtype.kind in "iu" and dtype not in CONVERTIBLE:
         # Out of range, NumPy's result is that of a wider signed type, wrapped.
         return args, ir.cast(ir.cast(x, INT64 if dtype.itemsize == 4 else dtypes.INT32), dtype)
-    if op == "cast" and dtype == BOOL:
+    if op is Op.CAST and dtype == BOOL:
         return args, ~ir.equal(x, 0)  # TVM's own cast makes NaN false
-    if op in ("lt", "le") and x.dtype == BOOL:
-        return args, ~x & args[1] if op == "lt" else ~x | args[1]
-    if op == "neg" and dtype.kind != "f":
+    if op in (Op.LT, Op.LE) and x.dtype == BOOL:
+        return args, ~x & args[1] if op is Op.LT else ~x | args[1]
+    if op is Op.NEG and dtype.kind != "f":
         return args, 0 - x
-    if op == "abs" and dtype.kind != "f":
+    if op is Op.ABS and dtype.kind != "f":
         return args, ir.maximum(x, -x) if dtype.kind == "i" else x
     return None
 
@@ -134,10 +135,10 @@ class Emitter(ABC):
 
     def evaluate(self, roots: Sequence[Node]) -> list[Value]:
         pending = self._pending(roots)
-        if any(node.op in ("reduce", "fallback") for node in pending):
+        if any(node.op in (Op.REDUCE, Op.FALLBACK) for node in pending):
             self.hoist(roots)
             pending = self._pending(roots)
-        self.load([node for node in pending if node.op == "load" and not node.args])
+        self.load([node for node in pending if node.op is Op.LOAD and not node.args])
         self.compute_all(pending)
         return [self.known[root] for root in roots]
 
@@ -149,7 +150,7 @@ class Emitter(ABC):
 
     def _pending(self, roots: Sequence[Node]) -> list[Node]:
         def stop(node: Node) -> bool:
-            return node in self.known or node.op in (*ir.FOLDS, "rare", "fallback")
+            return node in self.known or node.op in (*ir.FOLDS, Op.RARE, Op.FALLBACK)
 
         return [node for node in ir.walk(roots, stop) if node not in self.known]
 
@@ -160,7 +161,7 @@ class Emitter(ABC):
             return self.nest.free(node) <= self.counters.keys()
 
         def stop(node: Node) -> bool:
-            return node in self.known or node.op == "refold"
+            return node in self.known or node.op is Op.REFOLD
 
         while True:
             nodes = [node for node in ir.walk(roots, stop) if node not in self.known]
@@ -169,9 +170,9 @@ class Emitter(ABC):
             for node in nodes:
                 if any(arg in waiting for arg in node.args):
                     waiting.add(node)
-                elif node.op == "reduce" and ready(node):
+                elif node.op is Op.REDUCE and ready(node):
                     waiting.add(node)
-                    siblings.setdefault(node.attr[1], []).append(node)
+                    siblings.setdefault(node.role, []).append(node)
             if not siblings:
                 break
             for folds in siblings.values():
@@ -209,34 +210,34 @@ class Emitter(ABC):
 
     def _compute(self, node: Node) -> Value:
         match node.op:
-            case "const":
+            case Op.CONST:
                 return self.constant(node)
-            case "param":
-                word = self.words[variant.param_name(node.attr)]
+            case Op.PARAM:
+                word = self.words[variant.param_name(node.number)]
                 bits = word.cast(dtypes.integer("u", node.dtype.itemsize))
                 return (
                     bits.cast(BOOL) if node.dtype == BOOL else self.code.bitcast(bits, node.dtype)
                 )
-            case "load":
+            case Op.LOAD:
                 self.load([node])
                 return self.known[node]
-            case "position":
+            case Op.POSITION:
                 return self.position(node)
-            case "part":
-                return self.known[_field(node.args[0], node.attr)].cast(node.dtype)
-            case "rare":
+            case Op.PART:
+                return self.known[_field(node.args[0], node.field)].cast(node.dtype)
+            case Op.RARE:
                 return self._rare(node)
-            case "fallback":
+            case Op.FALLBACK:
                 return refolding.fallback(self, node)
-            case "refold":
+            case Op.REFOLD:
                 refolding.refold(self, [node])
                 return self.known[node]
         return self.operate(node, [self.known[arg] for arg in node.args])
 
     def operate(self, node: Node, args: Sequence[Value]) -> Value:
-        if node.op == "select":
+        if node.op is Op.SELECT:
             return self.code.select(*args)
-        if node.op == "bitcast":
+        if node.op is Op.BITCAST:
             return self.code.bitcast(args[0], node.dtype)
         lanes = max(arg.lanes for arg in args)
         args = [arg.splat(lanes) for arg in args]
@@ -245,7 +246,7 @@ class Emitter(ABC):
         sources = tuple(arg.dtype for arg in args)
         if spelled := _spelled_out(node.op, node.attr, sources, node.dtype):
             return self.apply([spelled[1]], dict(zip(spelled[0], args, strict=True)))[0]
-        if node.op == "cast":
+        if node.op is Op.CAST:
             return self.code.let(args[0].cast(node.dtype).tir, node.dtype, lanes)
         table = _LOGICAL if node.dtype == BOOL else _ARITHMETIC
         operation = _COMPARISONS.get(node.op) or table[node.op]
@@ -276,10 +277,10 @@ def word_names(nest: Nest) -> tuple[str, ...]:
     """The launch arguments that a nest needs."""
     nodes = ir.walk(nest.values)
     needed = [loop.extent for loop in nest.loops] + ([nest.window.size] if nest.window else [])
-    if any(node.op == "refold" for node in nodes):
+    if any(node.op is Op.REFOLD for node in nodes):
         needed += [loop.extent for loop in nest.unsplit]
     for operand in nest.used_operands.values():
         needed += [operand.address, *operand.strides, *operand.gathered]
     names = {name for size in needed for name in sizes.names(size)} - {SCRATCH}
-    names |= {variant.param_name(node.attr) for node in nodes if node.op == "param"}
+    names |= {variant.param_name(node.number) for node in nodes if node.op is Op.PARAM}
     return tuple(sorted(names))

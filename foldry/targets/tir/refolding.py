@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Node
+from foldry.compiler.ir import Node, Op
 from foldry.compiler.passes import fallbacks
 from foldry.compiler.passes.accumulation import total_types
 from foldry.targets.tir.code import Array, Value, integer, read, write
@@ -30,7 +30,7 @@ def fallback(emitter: Emitter, node: Node) -> Value:
     cell[0] = usual
     with contextlib.ExitStack() as blocks:
         if folds:
-            loops = blocks.enter_context(emitter.serially(folds[0].attr[1]))
+            loops = blocks.enter_context(emitter.serially(folds[0].role))
             _hoist(emitter, folds, loops)
             starts = (integer(0, emitter.index_type) < emitter.bounds(n)[1] for n in loops)
             blocks.enter_context(code.when(functools.reduce(Value.__and__, starts)))
@@ -54,8 +54,8 @@ def refold(emitter: Emitter, folds: Sequence[Node], doubt: Node | None = None) -
         for fold in folds
     }
     for fold, state in cells.items():
-        emitter.reset(fold.attr[0], state)
-    with emitter.serially(folds[0].attr[1]) as (*outer, inner), contextlib.ExitStack() as blocks:
+        emitter.reset(fold.reducer, state)
+    with emitter.serially(folds[0].role) as (*outer, inner), contextlib.ExitStack() as blocks:
         _hoist(emitter, folds, [*outer, inner])
         for loop in outer:
             counter = blocks.enter_context(code.loop(*emitter.bounds(loop), 1, index_type))
@@ -68,20 +68,20 @@ def refold(emitter: Emitter, folds: Sequence[Node], doubt: Node | None = None) -
                 _leave_if_cleared(emitter, cells, doubt)
                 for fold, state in cells.items():
                     elements = [emitter.nest.shifted(fold.args, inner, n) for n in range(tile)]
-                    _absorb(emitter, fold, state, emitter.evaluate(fold.attr[0].tile(elements)))
+                    _absorb(emitter, fold, state, emitter.evaluate(fold.reducer.tile(elements)))
     for fold, state in cells.items():
         emitter.finish(fold, read(state))
 
 
 def _screen(doubt: Node, folds: Sequence[Node]) -> Node:
     """The test that every row pays for: the first half of `a & b`, if that needs no element."""
-    is_enough = doubt.op == "and" and set(folds).isdisjoint(ir.walk(doubt.args[:1]))
+    is_enough = doubt.op is Op.AND and set(folds).isdisjoint(ir.walk(doubt.args[:1]))
     return doubt.args[0] if is_enough else doubt
 
 
 def _absorb(emitter: Emitter, fold: Node, cells: Sequence[Array], tile: Sequence[Value]) -> None:
     widened = [field.cast(cell.dtype) for field, cell in zip(tile, cells, strict=True)]
-    write(cells, 0, emitter.combine(fold.attr[0], read(cells), widened))
+    write(cells, 0, emitter.combine(fold.reducer, read(cells), widened))
 
 
 def _hoist(emitter: Emitter, folds: Sequence[Node], loops: Sequence[int]) -> None:

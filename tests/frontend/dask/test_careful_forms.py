@@ -5,6 +5,7 @@ import pytest
 
 import foldry
 from foldry.compiler import ir
+from foldry.compiler.ir import Op
 
 da = pytest.importorskip("dask.array")
 
@@ -29,9 +30,9 @@ X = np.array([[1e200, -1e200] * 4, [1.0, 3.0] * 4])
 
 def test_a_row_that_spans_chunks_takes_only_the_careful_form(swept):
     assert foldry.std(da.from_array(X, (2, 4)), 1).compute().tolist() == [1e200, 1]
-    assert {node.attr[0].careful for node in swept if node.op == "reduce"} == {True}
+    assert {node.reducer.careful for node in swept if node.op is Op.REDUCE} == {True}
 
 
 def test_a_row_within_a_chunk_keeps_its_quick_form(swept):
     assert foldry.std(da.from_array(X, (1, 8)), 1).compute().tolist() == [1e200, 1]
-    assert any(node.op == "fallback" for node in swept)
+    assert any(node.op is Op.FALLBACK for node in swept)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from foldry.compiler import ir
+from foldry.compiler.ir import Op
 from foldry.core.errors import UnsupportedError
 from foldry.frontend.api.trace import trace
 from foldry.frontend.numpy_ops.arithmetic import REAL
@@ -76,7 +77,7 @@ def test_integer_array_exponents(agrees):
 
 def test_a_square_is_one_multiplication(sample):
     (root,) = trace(lambda x: x**2, sample(3)).roots
-    assert root.op == "mul" and root.args[0] is root.args[1]
+    assert root.op is Op.MUL and root.args[0] is root.args[1]
 
 
 @pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
@@ -86,7 +87,7 @@ def test_halves_round_only_at_outputs_and_casts(traced, half):
     assert traced(lambda x: (x + 1).astype(half) - x, x)[0] == 0
     assert traced(lambda x: x == 0.1, x)[1]
     nodes = ir.walk(trace(lambda x: np.exp(x[::-1] * 2).sum(), x).roots)
-    assert {node.op for node in nodes if node.dtype == half} == {"input", "cast"}
+    assert {node.op for node in nodes if node.dtype == half} == {Op.INPUT, Op.CAST}
 
 
 CONVENIENCES = [
