@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from foldry.abi.geometry import Geometry
 from foldry.abi.program import Step
+from foldry.abi.selection import any_layout, general_specialisation, magnitudes
 from foldry.abi.variant import Binary, Specialisation
 from foldry.compiler import ir
 from foldry.compiler.fusion.grouping import Fused, fuse
@@ -21,12 +22,7 @@ from foldry.runtime import cache, debug
 from foldry.runtime.module import Module
 from foldry.runtime.plan import make_plan
 from foldry.runtime.saved import samples
-from foldry.runtime.saved.portable import (
-    PortableKernel,
-    PortableVariant,
-    general_specialisation,
-    magnitudes,
-)
+from foldry.runtime.saved.portable import PortableKernel, PortableVariant
 from foldry.schedules import records
 from foldry.targets.names import resolve
 from foldry.targets.target import Target
@@ -127,7 +123,7 @@ class FusedKernel:
             )
             for choice, sizes in chosen.items()
         ]
-        specialisation = general_specialisation(step)
+        specialisation = general_specialisation(any_layout(step))
         schedule = self.target.general(self.kernel, specialisation)
         general = PortableVariant(
             specialisation, (), (), str(schedule), self._binary((specialisation, schedule))

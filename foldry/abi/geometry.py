@@ -1,9 +1,12 @@
-"""The one loop form: a kernel's loops for actual arrays, without unit axes, sorted, merged."""
+"""The one loop form: a kernel's loops for actual arrays, without unit axes, sorted, merged.
+
+The C export has no actual arrays, so its loops hold formulas of the named sizes for the numbers.
+"""
 
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from foldry.abi.program import Role
@@ -26,6 +29,8 @@ class Geometry:
     offsets: tuple[int, ...]  # of each operand's first element, in elements
     gathered: tuple[tuple[int, ...], ...]  # for each index read from data, each operand's stride
     alignments: tuple[int, ...] = ()  # of each operand's first element, in bytes
+    # The step's axes that `loop_form` merged into each loop. No schedule depends on them.
+    axes: tuple[tuple[int, ...], ...] = field(default=(), compare=False, repr=False)
 
     def of(self, role: int) -> list[int]:
         return [number for number, loop in enumerate(self.loops) if loop.role == role]
@@ -43,6 +48,11 @@ class Geometry:
         return list({loop.role: None for loop in self.loops})
 
     @property
+    def main(self) -> int:
+        """The operand of which the kernel visits the most elements."""
+        return max(range(len(self.offsets)), key=self.footprint)
+
+    @property
     def reach(self) -> int:
         """A bound on every counter, and on how far any operand moves."""
         moves = list(map(abs, self.offsets))
@@ -54,7 +64,7 @@ class Geometry:
 
     def __str__(self) -> str:
         """Such as "K2048 R768": kept, reduced and nested loops, as they lie in memory."""
-        main = max(range(len(self.offsets)), key=self.footprint)
+        main = self.main
         loops = [loop for loop in self.loops if loop.extent != 1]
         loops.sort(key=lambda loop: -abs(loop.strides[main]) or -math.inf)
         return " ".join(f"{'KRN'[min(loop.role, 2)]}{loop.extent}" for loop in loops) or "none"
@@ -75,35 +85,49 @@ def loop_names(roles: Sequence[int]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def loop_form(raw: Geometry, itemsizes: Sequence[int]) -> Geometry:
-    """Order the loops for the operands that move the most bytes. Positions have item size 0."""
-    by_weight = sorted(range(len(itemsizes)), key=lambda n: -raw.footprint(n) * itemsizes[n])
-    offsets = list(raw.offsets)
-    loops = []
-    for role, extent, strides in raw.loops:
-        if extent == 1:
-            continue
+def loop_form(raw: Geometry, itemsizes: Sequence[int], sample: Geometry | None = None) -> Geometry:
+    """Order the loops for the operands that move the most bytes. Positions have item size 0.
+
+    Formulas have no order, so they need a `sample`: the same loops, evaluated at typical sizes. It
+    decides only the order and direction of the loops, so the result is right for all sizes.
+    """
+    numbers = sample or raw
+    by_weight = sorted(range(len(itemsizes)), key=lambda n: -numbers.footprint(n) * itemsizes[n])
+    loops, offsets = list(raw.loops), list(raw.offsets)
+    axes = [axis for axis, loop in enumerate(loops) if loop.extent != 1]
+    for axis in axes:
+        role, extent, strides = loops[axis]
+        _, count, steps = numbers.loops[axis]
         # Arg-reductions count on positions that rise, so a loop that has any keeps its direction.
         if (
-            min(strides) < 0 < extent
-            and next(strides[n] for n in by_weight if strides[n]) < 0
+            min(steps) < 0 < count
+            and next(steps[n] for n in by_weight if steps[n]) < 0
             and not any(step and not size for step, size in zip(strides, itemsizes, strict=True))
         ):
             offsets = [at + (extent - 1) * step for at, step in zip(offsets, strides, strict=True)]
-            strides = tuple(-stride for stride in strides)
-        loops.append(Loop(role, extent, strides))
+            loops[axis] = Loop(role, extent, tuple(-stride for stride in strides))
 
-    def outer_first(a: Loop, b: Loop) -> int:
+    def outer_first(first: int, second: int) -> int:
+        a, b = numbers.loops[first], numbers.loops[second]
+        if a.role != b.role:
+            return a.role - b.role
         moved = (n for n in by_weight if a.strides[n] and b.strides[n])
-        return a.role - b.role or next((abs(b.strides[n]) - abs(a.strides[n]) for n in moved), 0)
+        return next((abs(b.strides[n]) - abs(a.strides[n]) for n in moved), 0)
 
+    axes.sort(key=functools.cmp_to_key(outer_first))
     merged: list[Loop] = []
-    for loop in sorted(loops, key=functools.cmp_to_key(outer_first)):
-        spanned = tuple([stride * loop.extent for stride in loop.strides])
-        if merged and merged[-1].role == loop.role and merged[-1].strides == spanned:
-            loop = loop._replace(extent=merged.pop().extent * loop.extent)
-        merged.append(loop)
-    for role in {Role.KEPT, *raw.roles} - {loop.role for loop in merged}:
-        merged.append(Loop(int(role), 1, (0,) * len(offsets)))
-    merged.sort(key=lambda loop: loop.role)
-    return Geometry(tuple(merged), tuple(offsets), raw.gathered)
+    runs: list[tuple[int, ...]] = []
+    run: tuple[int, ...]
+    for role in sorted({int(Role.KEPT), *[loop.role for loop in loops]}):
+        extent, strides, run = 1, (0,) * len(offsets), ()
+        for axis in axes:
+            if (inner := loops[axis]).role != role:
+                continue
+            if run and strides != tuple([stride * inner.extent for stride in inner.strides]):
+                merged.append(Loop(role, extent, strides))
+                runs.append(run)
+                extent, run = 1, ()
+            extent, strides, run = extent * inner.extent, inner.strides, (*run, axis)
+        merged.append(Loop(role, extent, strides))
+        runs.append(run)
+    return Geometry(tuple(merged), tuple(offsets), raw.gathered, (), tuple(runs))

@@ -5,14 +5,14 @@ are worked out here, each with the conditions under which it is right.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from foldry.abi import variant
-from foldry.abi.geometry import Geometry, Loop
-from foldry.abi.program import Program, Role, Step
-from foldry.abi.variant import LoopSpecialisation, Specialisation
+from foldry.abi import indexing, selection, variant
+from foldry.abi.geometry import Geometry, Loop, loop_form
+from foldry.abi.program import Access, Program, Role, Step
+from foldry.abi.variant import Specialisation
 from foldry.compiler.ir.kernel import stages
 from foldry.compiler.ir.nest import Nest
 from foldry.compiler.passes.accumulation import total_types
@@ -38,27 +38,24 @@ class Case(NamedTuple):
     margins: tuple[Size, ...]  # it is right where none of these is negative
 
 
-def cases(program: Program, step: Step, kernel: FusedKernel) -> dict[Case, list[dict[str, int]]]:
-    """Each case with the sizes that it was scheduled for. The last one is right for all sizes."""
-    raw = _raw_form(step, program.buffers)
+def cases(program: Program, step: Step, kernel: FusedKernel) -> dict[Case, list[Geometry]]:
+    """Each case with the loops that it was scheduled for. The last one is right for all sizes."""
+    raw = _dense_loops(step, program.buffers)
     formulas = (*variant.loop_words(raw).values(), *raw.offsets)
     names = sorted({name for formula in formulas for name in sizes.names(formula)})
     if not names:
-        return {_case(kernel, _simplified(raw, {}), {}): []}
+        return {_case(kernel, _form_for(step, raw, {}), {}): []}
     points = {tuple((n, named[n]) for n in names) for named in samples.named_sizes(program)}
-    found: dict[Case, list[dict[str, int]]] = {}
+    found: dict[Case, list[Geometry]] = {}
     for named in map(dict, sorted(points)):
         concrete = _evaluated(raw, named)
         idle = any(concrete.count(role) == 1 for role in concrete.roles if role != Role.KEPT)
         if math.prod(map(concrete.count, concrete.roles)) >= _WORTH_A_VARIANT and not idle:
-            found.setdefault(_case(kernel, _simplified(raw, named), named), []).append(named)
+            form = _form_for(step, raw, named)
+            found.setdefault(_case(kernel, form, named), []).append(_evaluated(form, named))
 
-    form = _simplified(raw, dict.fromkeys(names, 2))
-    loops = (
-        LoopSpecialisation(int(role), None, tuple(0 if stride == 0 else None for stride in strides))
-        for role, _, strides in form.loops
-    )
-    specialisation = Specialisation(tuple(loops), step.gathered, compact=False, split=None)
+    form = _form_for(step, raw, dict.fromkeys(names, 2))
+    specialisation = selection.general_specialisation(form)
     return found | {
         Case(form, specialisation, kernel.target.general(kernel.kernel, specialisation), ()): []
     }
@@ -71,16 +68,11 @@ def _case(kernel: FusedKernel, form: Geometry, named: Mapping[str, int]) -> Case
     if not named:
         return Case(form, specialisation, schedule, ())
     specialisation = specialisation._replace(compact=False)  # one variant then serves every size
-    equal: list[Size] = [sizes.symbol(name) - 1 for name, value in named.items() if value == 1]
-    for fixed, loop in zip(specialisation.loops, form.loops, strict=True):
-        pairs = zip((fixed.extent, *fixed.strides), (loop.extent, *loop.strides), strict=True)
-        equal += [formula - number for number, formula in pairs if number is not None]
-    words = variant.loop_words(form)
+    ones = [sizes.symbol(name) for name, value in named.items() if value == 1]
     needs = kernel.target.needs(kernel.kernel, specialisation, schedule)
     margins = [
-        *(side for difference in equal for side in (difference, -difference)),
-        *(loop.extent - 1 for loop in form.loops),
-        *(sizes.evaluate(need, words, sizes.maximum) for need in needs),
+        *(side for size in ones for side in (size - 1, 1 - size)),
+        *selection.margins(specialisation, needs, form),
     ]
     open_ones = (margin for margin in margins if not isinstance(margin, int))
     return Case(form, specialisation, schedule, tuple(dict.fromkeys(open_ones)))
@@ -106,54 +98,24 @@ def _state_bytes(nest: Nest) -> int:
     return 2 * sum(dtype.itemsize for fold in folds for dtype in total_types(fold))
 
 
-def _raw_form(step: Step, specs: list[Spec]) -> Geometry:
-    """A loop for each axis."""
-    offsets: list[Any] = []
-    rows = []
-    for access in step.accesses:
-        units: list[Size] = [1]
-        if access.buffer is not None:
-            shape, dtype = specs[access.buffer].shape, specs[access.buffer].dtype
-            parts = dtype.itemsize // access.dtype.itemsize
-            units = [parts * sizes.product(shape[axis + 1 :]) for axis in range(len(shape))]
-        offset: Size = access.part
-        strides: list[Any] = [0] * (len(step.axes) + step.gathered)
-        for index, unit in zip(access.indices, units, strict=True):
-            offset += index.offset * unit
-            for counter, size in index.steps:
-                strides[counter] += size * unit
-        offsets.append(offset)
-        rows.append(strides)
-    columns = list(zip(*rows, strict=True))
-    extents: list[Any] = [axis.extent for axis in step.axes]
-    loops = tuple(map(Loop, (int(axis.role) for axis in step.axes), extents, columns))
-    return Geometry(loops, tuple(offsets), tuple(columns[len(loops) :][::-1]))
+def _dense_loops(step: Step, specs: list[Spec]) -> Geometry:
+    """Make a loop for each axis."""
+
+    def units(access: Access) -> list[Size]:
+        if access.buffer is None:
+            return [1]
+        spec = specs[access.buffer]
+        parts = spec.dtype.itemsize // access.dtype.itemsize  # a complex number has two
+        return [parts * stride for stride in samples.in_c_order(spec.shape)]
+
+    walks = [indexing.walk(step, each, units(each), lambda size: size) for each in step.accesses]
+    return indexing.axis_loops(step, [axis.extent for axis in step.axes], walks)
 
 
-def _simplified(raw: Geometry, named: Mapping[str, int]) -> Geometry:
-    """Dropped, sorted and merged as for these sizes. Right whenever those that are 1 here are 1."""
+def _form_for(step: Step, raw: Geometry, named: Mapping[str, int]) -> Geometry:
+    """The loop form suits these sizes, and is right whenever those that are 1 here are 1."""
     form = _evaluated(raw, {n: 1 if size == 1 else sizes.symbol(n) for n, size in named.items()})
-    concrete = _evaluated(raw, named)
-    by_weight = sorted(range(len(raw.offsets)), key=concrete.footprint, reverse=True)
-
-    def outer_first(number: int) -> tuple[int, ...]:
-        role, _, strides = concrete.loops[number]
-        return role, *(-abs(strides[operand]) for operand in by_weight)
-
-    def merged(role: int) -> Iterator[Loop]:
-        run = Loop(role, 1, (0,) * len(raw.offsets))
-        for loop in (form.loops[n] for n in sorted(form.of(role), key=outer_first)):
-            if loop.extent == 1:
-                continue
-            if run.extent == 1 or run.strides == tuple(s * loop.extent for s in loop.strides):
-                run = loop._replace(extent=run.extent * loop.extent)
-            else:
-                yield run
-                run = loop
-        yield run
-
-    roles = sorted({int(Role.KEPT), *form.roles})
-    return replace(form, loops=tuple(loop for role in roles for loop in merged(role)))
+    return loop_form(form, indexing.item_sizes(step), sample=_evaluated(raw, named))
 
 
 def _evaluated(form: Geometry, named: Mapping[str, Size]) -> Geometry:

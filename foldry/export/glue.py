@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from foldry.abi import variant
+from foldry.abi import selection, variant
+from foldry.abi.geometry import Geometry
 from foldry.abi.program import Argument, Program, Role, Step
 from foldry.abi.variant import Binary
 from foldry.core import sizes
@@ -26,26 +27,31 @@ FIRST_FAILURE = 2  # the program's requirements and then its flags count up from
 _WORD, _INT, _BYTE = map(ir.IntType, (64, 32, 8))
 _ALIGNMENT = 64
 _TYPICAL_SIZE = 1024  # stands in for a named size in pairing temporaries of similar sizes
-_FAR = 2**32  # the distance of a case that is not right
 
 
 class Compiled(NamedTuple):
     case: Case
-    chosen_for: list[dict[str, int]]
+    chosen_for: list[Geometry]
     binary: Binary
 
 
 @dataclass(frozen=True)
 class _Number:
-    """A word with the arithmetic that `sizes.evaluate` uses."""
+    """A word with the arithmetic that `sizes.evaluate` and `selection.rank` use."""
 
     word: Word
 
     def _operand(self, other: _Number | int) -> Word:
-        return other.word if isinstance(other, _Number) else self.word * 0 + other
+        return other.word if isinstance(other, _Number) else Word(self.word.builder, _WORD(other))
 
     def __add__(self, other: _Number | int) -> _Number:
         return _Number(self.word + self._operand(other))
+
+    def __sub__(self, other: _Number | int) -> _Number:
+        return _Number(self.word - self._operand(other))
+
+    def __abs__(self) -> _Number:
+        return _Number(self.word.at_least(self.word * -1))
 
     def __mul__(self, other: _Number | int) -> _Number:
         return _Number(self.word * self._operand(other))
@@ -57,6 +63,13 @@ class _Number:
         return _Number(self._operand(other) // self.word)
 
     __radd__, __rmul__ = __add__, __mul__
+
+    def at_most(self, other: _Number | int) -> _Number:
+        return _Number(self.word.at_most(self._operand(other)))
+
+    def bit_length(self) -> _Number:
+        builder = self.word.builder
+        return _Number(Word(builder, builder.ctlz(self.word.value, ir.IntType(1)(0)))) * -1 + 64
 
 
 class _Function(Routine):
@@ -125,28 +138,19 @@ class Glue:
         return f
 
     def _define_choice(self, number: int, step: Step, cases: list[Compiled]) -> None:
-        """Of the cases that are right, the one scheduled for the most similar sizes; -1 if idle."""
+        """It gives the number of the best case that is right, or -1 if the step has no work."""
         f = self._query(f".choice{number}", _WORD)
         kept = sizes.product(axis.extent for axis in step.axes if axis.role == Role.KEPT)
         f.give_if(f.size(kept) < 1, -1)
-        bits = {
-            name: f.word(64) - Word(f.builder, f.builder.ctlz(size.value, ir.IntType(1)(0)))
-            for name, size in f.named.items()
-        }
-
-        @functools.cache
-        def apart(name: str, size: int) -> Word:
-            gap = bits[name] - size.bit_length()
-            return (gap < 0).where(gap * -1, gap)
-
-        best, nearest = f.word(len(cases) - 1), f.word(_FAR)
+        best, lowest = f.word(len(cases) - 1), f.word(selection.WORST_RANK)
         for index, (case, chosen_for, _) in enumerate(cases[:-1]):
-            distance = f.word(_FAR)
-            for named in chosen_for:
-                distance = distance.at_most(sum(map(apart, named, named.values()), f.word(0)))
+            actual = [_Number(f.size(loop.extent)).bit_length() for loop in case.form.loops]
+            sampled = dict.fromkeys(map(selection.magnitudes, chosen_for))
+            main = chosen_for[0].main
+            rank = selection.rank(case.specialisation, sampled, actual, main, _Number.at_most).word
             for margin in case.margins:
-                distance = (f.size(margin) < 0).where(_FAR, distance)
-            best, nearest = (distance < nearest).where(index, best), nearest.at_most(distance)
+                rank = (f.size(margin) < 0).where(selection.WORST_RANK, rank)
+            best, lowest = (rank < lowest).where(index, best), lowest.at_most(rank)
         f.give(best)
 
     def _chosen(self, f: _Function, number: int) -> Iterator[Compiled]:

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from foldry.abi import variant
-from foldry.abi.geometry import Geometry, Loop, loop_form
+from foldry.abi import indexing, variant
+from foldry.abi.geometry import Geometry, loop_form
 from foldry.abi.program import Access, Argument, Program, Role, Scalar, Step
 from foldry.abi.variant import Binary
 from foldry.core import sizes
@@ -144,12 +144,12 @@ class _Planner:
         return Word(self.shared, self.results.stop)
 
     def _launch(self, step: Step, kernel: Variants) -> Launch | None:
-        itemsizes = [0 if a.buffer is None else a.dtype.itemsize for a in step.accesses]
+        itemsizes = indexing.item_sizes(step)
         form = loop_form(self._loops(step), itemsizes)
         if form.count(Role.KEPT) == 0:
             return None
         starts, alignments = zip(*map(self._start, step.accesses, form.offsets), strict=True)
-        geometry = Geometry(form.loops, form.offsets, form.gathered, alignments)
+        geometry = Geometry(form.loops, form.offsets, form.gathered, alignments, form.axes)
         binary, schedule = kernel.select(geometry)
 
         numbers = variant.loop_words(geometry)
@@ -177,32 +177,23 @@ class _Planner:
                 if access.buffer not in self.layouts:
                     self._lay_out(access, extents, reads)
                 walks[number] = self._walk(access, step)
-        offsets, strides = zip(*[walks[n] for n in range(len(walks))], strict=True)
-        columns = tuple(zip(*strides, strict=True))
-        loops = tuple(map(Loop, [axis.role for axis in step.axes], extents, columns))
-        return Geometry(loops, offsets, columns[len(loops) :][::-1])
+        return indexing.axis_loops(step, extents, [walks[n] for n in range(len(walks))])
 
     def _start(self, access: Access, offset: int) -> tuple[Word, int]:
         """The address of the operand's first element, and its alignment."""
         if access.buffer is None:
             return Word(offset), _ALIGNMENT
         base, argument = self.starts[access.buffer]
-        place = base + (offset + access.part) * access.dtype.itemsize
+        place = base + offset * access.dtype.itemsize
         return Word(place, argument), math.gcd(place, self.layouts[access.buffer].alignment)
 
-    def _walk(self, access: Access, step: Step) -> tuple[int, list[int]]:
-        """The offset of the first element and the stride along each counter, in elements."""
+    def _walk(self, access: Access, step: Step) -> indexing.Walk:
         units = [1]
         if access.buffer is not None:
             shape, steps, _, _ = self.layouts[access.buffer]
             # An empty array may have strides of 0, which would let its loads leave the empty loop.
             units = [step // access.dtype.itemsize or int(0 in shape) for step in steps]
-        offset, strides = 0, [0] * (len(step.axes) + step.gathered)
-        for index, unit in zip(access.indices, units, strict=True):
-            offset += self._size(index.offset) * unit
-            for counter, size in index.steps:
-                strides[counter] += self._size(size) * unit
-        return offset, strides
+        return indexing.walk(step, access, units, self._size)
 
     def _lay_out(self, access: Access, extents: list[int], reads: list[list[int]]) -> None:
         """Order a new array's axes as those of the largest input are, which is NumPy's rule too."""

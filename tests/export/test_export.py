@@ -109,6 +109,20 @@ def test_an_engine_runs_the_reductions_on_its_own_threads(target, engine):
             np.testing.assert_array_equal(result, REDUCTIONS[name](x), where, strict=True)
 
 
+def test_reversed_axes_keep_their_values_and_positions(engine):
+    def total(x):
+        return x[::-1, ::-1].sum(1, dtype=x.dtype)
+
+    def last_peak(x):
+        return x[:, ::-1, ::-1].argmax(1).astype(np.int32)
+
+    rng = np.random.default_rng(2)
+    inputs = [rng.integers(0, 4, shape, np.int32) for shape in SHAPES]
+    calls = [(total, x) for x in inputs] + [(last_peak, x) for x in inputs[:-1]]
+    for (function, x), result in zip(calls, engine("cpu", calls), strict=True):
+        np.testing.assert_array_equal(result, function(x), str(x.shape), strict=True)
+
+
 @pytest.fixture
 def library(tool, tmp_path):
     def build(graphs):

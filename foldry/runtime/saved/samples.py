@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from foldry.abi.geometry import SHORT, Geometry
 from foldry.abi.program import Program
@@ -49,7 +49,7 @@ def _accepts(program: Program, named: Mapping[str, int]) -> bool:
 
 
 def dense_inputs(program: Program, named: Mapping[str, int]) -> list[Layout]:
-    return _inputs(program, named, _in_c_order)
+    return _inputs(program, named, in_c_order)
 
 
 def _inputs(program: Program, named: Mapping[str, int], steps: _Steps) -> list[Layout]:
@@ -61,17 +61,18 @@ def _inputs(program: Program, named: Mapping[str, int], steps: _Steps) -> list[L
     return layouts
 
 
-def _in_c_order(shape: Sequence[int]) -> list[int]:
+def in_c_order(shape: Sequence[Any]) -> list[Any]:
+    """Give the strides of a dense array, whose sizes may be formulas."""
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def _transposed(shape: Sequence[int]) -> list[int]:
-    return _in_c_order(shape[::-1])[::-1]
+    return in_c_order(shape[::-1])[::-1]
 
 
 def _cropped(shape: Sequence[int]) -> list[int]:
     """No two loops merge."""
-    return _in_c_order([size + _ODD_STEP for size in shape])
+    return in_c_order([size + _ODD_STEP for size in shape])
 
 
 def _stepped(shape: Sequence[int]) -> list[int]:
