@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ class _Quotient:
     divisor: Size
 
     def __repr__(self) -> str:
-        return f"(({self.dividend}) // ({self.divisor}))"
+        parts = map(str, (self.dividend, self.divisor))
+        return "({} // {})".format(*(p if re.fullmatch(r"\w+", p) else f"({p})" for p in parts))
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,11 @@ class Symbolic:
         return _floor_divide(other, self)
 
     def __repr__(self) -> str:
-        products = ([n] * (n != 1 or not factors) + [*factors] for factors, n in self.terms)
-        return " + ".join("*".join(map(str, product)) for product in products)
+        text = ""
+        for factors, n in self.terms:
+            product = [abs(n)] * (abs(n) != 1 or not factors) + [*factors]
+            text += (" - " if n < 0 else " + ") + "*".join(map(str, product))
+        return text[3:] if self.terms[0][1] > 0 else "-" + text[3:]
 
 
 Size: TypeAlias = int | Symbolic
