@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 from foldry.abi.geometry import Geometry
+from foldry.abi.indexing import extent_formulas
 from foldry.abi.program import Step
 from foldry.abi.selection import any_layout, general_specialisation, magnitudes
 from foldry.abi.variant import Binary, Specialisation
@@ -73,16 +74,19 @@ def lazy_module(graph: Graph, target: Target, schedule: Any = None) -> Module:
             raise TypeError(
                 f"{target.device.name} takes a {target.schedule_type.__name__}, not {each!r}"
             )
-    kernels = [FusedKernel(group, target, each) for group, each in zip(fused, pinned, strict=True)]
+    kernels = [
+        FusedKernel(group, step, target, each)
+        for group, step, each in zip(fused, program.steps, pinned, strict=True)
+    ]
     return Module(program, kernels, target.device, graph.captured)
 
 
 class FusedKernel:
     """One fused group, which compiles a variant for each kind of layout that it meets."""
 
-    def __init__(self, fused: Fused, target: Target, pinned: Any) -> None:
+    def __init__(self, fused: Fused, step: Step, target: Target, pinned: Any) -> None:
         self.kernel, self.notes = fused
-        self.target, self.pinned = target, pinned
+        self.step, self.target, self.pinned = step, target, pinned
         self.variants: dict[Choice, Binary] = {}
         self.met: dict[Choice, Geometry] = {}  # the latest loops that each variant was taken for
         self.schedule: Any = None
@@ -152,7 +156,8 @@ class FusedKernel:
     def explain(self) -> str:
         lines = [self.summary]
         if self.geometry is not None:
-            lines += [f"loops: {self.geometry}", f"schedule: {self.schedule}"]
+            loops = self.geometry.describe(extent_formulas(self.step, self.geometry))
+            lines += [f"loops: {loops}", f"schedule: {self.schedule}"]
         return "\n  ".join([*lines, *self.notes])
 
     def _binary(self, choice: Choice) -> Binary:

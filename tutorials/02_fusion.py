@@ -17,6 +17,8 @@ table = foldry.Spec(("rows", 256), "float32")
 # Both reductions run along the same rows, so they are stages of one kernel. No `weights` is stored.
 module = foldry.compile(foldry.trace(softmax, table))
 print(module.explain(), end="\n\n")
+# The loop `i` is kept and `r` is reduced. Until a call comes, the plan is for 1024 rows.
+assert "loops: i = rows (1024), r = 256" in module.explain()
 assert len(module.kernels) == 1
 
 

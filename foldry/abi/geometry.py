@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from foldry.abi.program import Role
+from foldry.core.sizes import Size
 
 # Loops up to this long may be compiled for their exact extent.
 SHORT = 32
@@ -62,12 +63,25 @@ class Geometry:
             moves = [move + extent * abs(step) for move, step in zip(moves, strides, strict=True)]
         return max(*moves, *counts.values())
 
+    def describe(self, formulas: Sequence[Size]) -> str:
+        """List the loops as they lie in memory, such as "i = rows (1024), r = 768".
+
+        `formulas` gives each loop's extent in the named sizes.
+        """
+        main, names = self.main, loop_names([loop.role for loop in self.loops])
+
+        def outer_first(number: int) -> float:
+            return -abs(self.loops[number].strides[main]) or -math.inf
+
+        texts = []
+        for number in sorted(range(len(names)), key=outer_first):
+            if (extent := self.loops[number].extent) != 1:
+                planned = "" if formulas[number] == extent else f" ({extent})"
+                texts.append(f"{names[number]} = {formulas[number]}{planned}")
+        return ", ".join(texts) or "none"
+
     def __str__(self) -> str:
-        """Such as "K2048 R768": kept, reduced and nested loops, as they lie in memory."""
-        main = self.main
-        loops = [loop for loop in self.loops if loop.extent != 1]
-        loops.sort(key=lambda loop: -abs(loop.strides[main]) or -math.inf)
-        return " ".join(f"{'KRN'[min(loop.role, 2)]}{loop.extent}" for loop in loops) or "none"
+        return self.describe([loop.extent for loop in self.loops])
 
 
 def loop_names(roles: Sequence[int]) -> tuple[str, ...]:

@@ -341,7 +341,7 @@ def test_it_passes_for_the_function(x, repeated):
 
 def test_explain_runs_nothing_and_shows_the_schedule():
     text = foldry.jit(lambda x: x - x.max(1, keepdims=True)).explain(np.ones((50, 70), "f"))
-    assert all(part in text for part in ("1 kernel", "max", "K50 R70", "CpuSchedule"))
+    assert all(part in text for part in ("1 kernel", "max", "loops: i = 50, r = 70", "CpuSchedule"))
 
 
 @pytest.mark.parametrize(

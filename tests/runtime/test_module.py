@@ -157,6 +157,31 @@ def test_copies_and_introspection(module, square, repeated):
     assert module.explain().startswith("scaled_sum(x: float32[n, n], scale: float64[])")
 
 
+@pytest.mark.parametrize(
+    ("fn", "shape", "loops"),
+    [
+        (lambda x: x.sum(1), ("rows", 768), "i = rows (1024), r = 768"),
+        (lambda x: x.sum(0), ("rows", 768), "r = rows (1024), i = 768"),
+        (lambda x: x.sum(2), ("batch", 8, "width"), "i = 8*batch (8192), r = width (1024)"),
+        (lambda x: x.sum(1), ("a", "b", "c"), "i1 = a (1024), r = b (1024), i = c (1024)"),
+        (lambda x: x[1:].sum(), ("n",), "r = max(n - 1, 0) (1023)"),
+        (lambda x: x[::2].sum(), ("n",), "r = ((n + 1) // 2) (512)"),
+    ],
+)
+def test_explain_gives_each_loop_in_the_named_sizes(fn, shape, loops):
+    module = foldry.compile(foldry.trace(fn, Spec(shape, "float32")))
+    assert f"  loops: {loops}" in module.explain().splitlines()
+
+
+def test_explain_follows_the_layout_that_was_planned_last():
+    module = foldry.compile(foldry.trace(lambda x: x.sum(), Spec(("a", "b"), "float32")))
+    x = np.ones((40, 40), "f")
+    module(x)
+    assert "loops: r = a*b (1600)\n" in module.explain()
+    module(np.ones((40, 50), "f")[:, :40].T)  # the sizes are equal, so only the strides can tell
+    assert "loops: r1 = b (40), r = a (40)\n" in module.explain()
+
+
 def test_the_eager_functions_cast_to_out_and_check_it(square):
     assert foldry.mean(square, 0, out=np.zeros(3, "f8")).tolist() == [4, 5, 6]
     for out, error in [
