@@ -1,6 +1,5 @@
 """Graph to kernels: lowers each stored array, then merges those that read the same data."""
 
-import graphlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 
 from foldry.abi.program import Access, Argument, Axis, Index, Program, Role, Scalar, Step
 from foldry.compiler import ir
-from foldry.compiler.fusion import indexing
+from foldry.compiler.fusion import indexing, ordering
 from foldry.compiler.fusion.indexing import Counter, Indices
 from foldry.compiler.fusion.lowering import Cut, Lowered, Read, loops_of, lower, read_of
 from foldry.compiler.ir import Node, Op
@@ -116,15 +115,16 @@ def _barriers(nodes: Sequence[Node]) -> dict[Node, str]:
 def _sibling_groups(
     jobs: dict[_Destination, _Job], homes: dict[Cut, _Destination]
 ) -> list[list[_Job]]:
-    """In an order that can run. Only jobs that are ready together merge, so no cycle can form."""
+    """The groups come in an order that can run.
+
+    Only jobs that are ready together merge, so no cycle can form.
+    """
     needs = {
         job: [jobs[homes[source]] for source, _ in job.reads if isinstance(source, Cut)]
         for job in jobs.values()
     }
-    sorter = graphlib.TopologicalSorter(needs)
-    sorter.prepare()
     groups: list[list[_Job]] = []
-    while ready := sorter.get_ready():
+    for ready in ordering.generations(needs):
         _align_maps(ready)
         readers: dict[Any, list[_Job]] = {}
         for job in ready:
@@ -135,7 +135,6 @@ def _sibling_groups(
                 groups.append(group)
             group.append(job)
             readers.update(dict.fromkeys(keys, group))
-        sorter.done(*ready)
     return groups
 
 
