@@ -10,7 +10,7 @@ pytestmark = pytest.mark.usefixtures("record_folder")
 TUTORIALS = sorted((Path(__file__).parents[1] / "tutorials").glob("[0-9]*.py"))
 SHOWN = {
     "01": "[1. 1.] where NumPy gives",
-    "02": "is stored",
+    "02": "is materialised",
     "03": "GB/s",
     "04": "of 64 predictions",
     "05": "ascend:910B1",

@@ -1,4 +1,4 @@
-"""What fuses, what is cut, and how the compiler's work grows with the graph."""
+"""What fuses, what is materialised, and how the compiler's work grows with the graph."""
 
 import cProfile
 
@@ -39,10 +39,10 @@ def test_one_kernel_and_no_temporary(fn, specs, folds):
     assert [len(stage) for stage in stages(kernel.values)] == folds
 
 
-def test_a_cut_stores_only_the_reduced_array_and_says_why():
+def test_only_the_reduced_array_is_materialised_and_a_note_says_why():
     program, kernels = fused(lambda x: (x - x.mean(0)).max(1), MATRIX)
     assert list(map(str, program.temporaries)) == ["float32[1, n]"]
-    assert "is stored: " in kernels[1].notes[0]
+    assert "is materialised: " in kernels[1].notes[0]
 
 
 @pytest.mark.parametrize("fn", [np.var, np.nanstd, foldry.logsumexp, matrix.softmax])

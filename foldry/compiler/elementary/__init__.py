@@ -1,4 +1,4 @@
-"""The float functions of the IR, spelled in its primitives so that they vectorise.
+"""The float functions of the IR, decomposed into its primitives so that they vectorise.
 
 Each is within 4 ulps over the whole range of float32 and float64 and has C's special values,
 whether or not `fma` is fused. The C library is called only for huge angles and quotients.
@@ -17,7 +17,7 @@ from foldry.compiler.ir import Node, Op
 
 __all__ = ["exp", "expand", "narrow", "round_to_odd", "widen"]
 
-_SPELLINGS: dict[Op, Callable[..., Node]] = {
+_DECOMPOSITIONS: dict[Op, Callable[..., Node]] = {
     Op.EXP: exp, Op.EXP2: exp2, Op.EXPM1: expm1, Op.ERF: erf, Op.ERFC: erfc,
     Op.LOG: log, Op.LOG2: log2, Op.LOG10: log10, Op.LOG1P: log1p,
     Op.POW: power, Op.CBRT: cbrt, Op.HYPOT: hypot, Op.FMOD: fmod, Op.COPYSIGN: copysign,
@@ -29,4 +29,4 @@ _SPELLINGS: dict[Op, Callable[..., Node]] = {
 
 def expand(op: Op, *args: Node) -> Node:
     """One of `ir.FUNCTIONS`, applied to float32 or float64 operands, in primitives alone."""
-    return _SPELLINGS[op](*args)
+    return _DECOMPOSITIONS[op](*args)

@@ -80,8 +80,8 @@ def _is_whole(x: Node) -> Node:
 
 
 def power(x: Node, y: Node) -> Node:
-    spelling = _float32_power if x.dtype == FLOAT32 else _long_power
-    return _with_special_cases(x, y, spelling(abs(x), y))
+    decomposition = _float32_power if x.dtype == FLOAT32 else _long_power
+    return _with_special_cases(x, y, decomposition(abs(x), y))
 
 
 def narrow_power(x: Node, y: Node) -> Node:

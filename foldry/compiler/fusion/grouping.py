@@ -1,4 +1,4 @@
-"""Graph to kernels: lowers each stored array, then merges those that read the same data."""
+"""Turns a graph into kernels: lowers each stored array, and merges those that share reads."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from foldry.abi.program import Access, Argument, Axis, Index, Program, Role, Sca
 from foldry.compiler import ir
 from foldry.compiler.fusion import indexing, ordering
 from foldry.compiler.fusion.indexing import Counter, Indices
-from foldry.compiler.fusion.lowering import Cut, Lowered, Read, loops_of, lower, read_of
+from foldry.compiler.fusion.lowering import Lowered, Materialised, Read, loops_of, lower, read_of
 from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.graph import Graph
 from foldry.compiler.ir.kernel import Kernel, Place, Store
@@ -25,7 +25,7 @@ MOST_STAGES = 8
 
 class Fused(NamedTuple):
     kernel: Kernel
-    notes: tuple[str, ...]  # why it reads temporaries
+    notes: tuple[str, ...]  # They say why it reads temporaries.
 
 
 class _Destination(NamedTuple):
@@ -37,7 +37,7 @@ class _Destination(NamedTuple):
 class _Job:
     """One array to store."""
 
-    cut: Cut
+    array: Materialised
     destination: _Destination
     lowered: Lowered
     reads: list[Read]
@@ -49,7 +49,7 @@ def fuse(graph: Graph) -> tuple[Program, list[Fused]]:
     stored = [*(output.parts for output in graph.outputs), *((flag,) for flag, _ in checks)]
     first = len(graph.interface.inputs)
     pending = [
-        (Cut(node), _Destination(buffer, part))
+        (Materialised(node), _Destination(buffer, part))
         for buffer, parts in enumerate(stored, first)
         for part, node in enumerate(parts)
     ]
@@ -57,12 +57,12 @@ def fuse(graph: Graph) -> tuple[Program, list[Fused]]:
     depths, barriers = _depths(nodes), _barriers(nodes)
     temporaries: list[Spec] = []
     jobs: dict[_Destination, _Job] = {}
-    for cut, destination in pending:  # grows as cuts turn up
-        lowered = lower(cut.node, depths, barriers)
+    for array, destination in pending:  # The list grows as lowering materialises arrays.
+        lowered = lower(array.node, depths, barriers)
         reads = [read_of(node) for node in ir.walk([lowered.value]) if node.op is Op.LOAD]
-        jobs[destination] = _Job(cut, destination, lowered, reads)
+        jobs[destination] = _Job(array, destination, lowered, reads)
         for source, _ in reads:
-            if isinstance(source, Cut) and source not in homes:
+            if isinstance(source, Materialised) and source not in homes:
                 homes[source] = _Destination(first + len(stored) + len(temporaries))
                 shape = (sizes.product(source.node.shape),) if source.flat else source.node.shape
                 temporaries.append(Spec(shape, source.node.dtype))
@@ -92,7 +92,7 @@ def _depths(nodes: Sequence[Node]) -> dict[Node, int]:
 
 
 def _barriers(nodes: Sequence[Node]) -> dict[Node, str]:
-    """Where to store an array that reductions keep updating, so that inlining stays linear."""
+    """Materialise an array that reductions keep updating, so that inlining stays linear."""
     users: defaultdict[Node, set[Node]] = defaultdict(set)
     for node in nodes:
         for arg in node.args:
@@ -113,14 +113,14 @@ def _barriers(nodes: Sequence[Node]) -> dict[Node, str]:
 
 
 def _sibling_groups(
-    jobs: dict[_Destination, _Job], homes: dict[Cut, _Destination]
+    jobs: dict[_Destination, _Job], homes: dict[Materialised, _Destination]
 ) -> list[list[_Job]]:
     """The groups come in an order that can run.
 
     Only jobs that are ready together merge, so no cycle can form.
     """
     needs = {
-        job: [jobs[homes[source]] for source, _ in job.reads if isinstance(source, Cut)]
+        job: [jobs[homes[source]] for source, _ in job.reads if isinstance(source, Materialised)]
         for job in jobs.values()
     }
     groups: list[list[_Job]] = []
@@ -154,13 +154,14 @@ def _align_maps(jobs: Sequence[_Job]) -> None:
 
 
 def _sharing_keys(job: _Job) -> list[Any]:
-    """Equal for two jobs that have the same loops and walk one array the same way."""
+    """Two jobs share a key if they have the same loops and walk one array the same way."""
     kept, reduced = job.lowered.kept, job.lowered.reduced
     frame = tuple(tuple(loop.extent for loop in loops) for loops in (kept, reduced))
     numbers: dict[Any, int] = {loop: n for n, loop in enumerate(kept + reduced)}
     keys = []
     for source, indices in job.reads:
-        array = source[0] if type(source) is tuple else source  # both parts of a complex input
+        # Both parts of a complex input count as one array.
+        array = source[0] if type(source) is tuple else source
         walk = (tuple(numbers.get(c) for c, _ in index.steps) for index in indices)
         keys.append((frame, array, *walk))
     return keys
@@ -169,7 +170,7 @@ def _sharing_keys(job: _Job) -> list[Any]:
 class _Builder:
     """Numbers the loops, operands and scalars of a group, which takes its sizes out of it."""
 
-    def __init__(self, group: list[_Job], homes: dict[Cut, _Destination]) -> None:
+    def __init__(self, group: list[_Job], homes: dict[Materialised, _Destination]) -> None:
         self.group, self.homes = group, homes
         kept, reduced = group[0].lowered.kept, group[0].lowered.reduced
         self.axes = [Axis(loop.extent, Role.KEPT) for loop in kept]
@@ -191,10 +192,11 @@ class _Builder:
             any(access.buffer in complex_buffers for access in self.accesses),
         )
         notes = dict.fromkeys(
-            f"{Spec(source.node.shape, source.node.dtype)} is stored: {job.lowered.reasons[source]}"
+            f"{Spec(source.node.shape, source.node.dtype)} is materialised: "
+            f"{job.lowered.reasons[source]}"
             for job in self.group
             for source, _ in job.reads
-            if isinstance(source, Cut)
+            if isinstance(source, Materialised)
         )
         return step, Fused(kernel, tuple(notes))
 
@@ -209,8 +211,8 @@ class _Builder:
                     self.axes.append(Axis(loop.extent, role))
         (value,) = ir.rewrite(ir.rewrite([lowered.value], self._numbered), fallbacks.deferred)
         indices = lowered.indices
-        if job.cut.flat:
-            indices = (indexing.ravel(indices, job.cut.node.shape),)
+        if job.array.flat:
+            indices = (indexing.ravel(indices, job.array.node.shape),)
         place = self._place(job.destination, value.dtype, indices, written=True)
         return Store(place, value, lowered.per_element)
 
@@ -219,7 +221,7 @@ class _Builder:
         match node.op:
             case Op.LOAD | Op.POSITION:
                 source, indices = read_of(node)
-                home = self.homes[source] if isinstance(source, Cut) else source
+                home = self.homes[source] if isinstance(source, Materialised) else source
                 attr = self._place(home, node.dtype, indices, written=False)
             case Op.REDUCE:
                 attr = (node.reducer, int(self.axes[self.numbers[loops_of(node)[0]]].role))

@@ -12,12 +12,12 @@ from foldry.core.sizes import Shape, Size
 
 
 class Counter(NamedTuple):
-    """A loop that may still be cut in two. Names sort in the order of the array's own axes."""
+    """A loop that may still be split in two. Names sort in the order of the array's own axes."""
 
-    depth: int  # 0 for the kernel's own axes, 1 inside a nested reduction, and so on
+    depth: int  # It is 0 for the kernel's own axes, and 1 more inside each nested reduction.
     name: tuple[int, ...]
     extent: Size
-    nest: Shape = ()  # nested reductions over the same sizes share their counters
+    nest: Shape = ()  # Nested reductions over the same sizes share their counters.
 
 
 class Affine(NamedTuple):
@@ -88,6 +88,8 @@ def unravel(flat: Affine, shape: Sequence[Size]) -> Indices | None:
 
 def through_broadcast(indices: Indices, shape: Shape) -> Indices:
     """The element of an operand of `shape` that broadcasting pairs with `indices`."""
+    if len(shape) == len(indices) and 1 not in shape:
+        return indices
     aligned = zip(indices[len(indices) - len(shape) :], shape, strict=True)
     return tuple(Affine() if size == 1 else index for index, size in aligned)
 
@@ -103,13 +105,13 @@ def through_reshape(indices: Indices, shape: Shape, source: Shape) -> Indices | 
     """Works on the shortest runs of axes that hold the same elements before and after."""
     before = {total: n for n, total in enumerate(itertools.accumulate(source, operator.mul), 1)}
     after = {total: n for n, total in enumerate(itertools.accumulate(shape, operator.mul), 1)}
-    cuts = [
+    boundaries = [
         (0, 0),
         *((before[t], after[t]) for t in before if t in after),
         (len(source), len(shape)),
     ]
     result: list[Affine] = []
-    for (a, i), (b, j) in itertools.pairwise(cuts):
+    for (a, i), (b, j) in itertools.pairwise(boundaries):
         run = unravel(ravel(indices[i:j], shape[i:j]), [size for size in source[a:b] if size != 1])
         if run is None:
             return None

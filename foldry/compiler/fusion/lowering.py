@@ -1,8 +1,8 @@
 """Turns one array of a graph into an expression for one of its elements, inlining what pays.
 
 The deepest reduction that fits divides the loops into kept and reduced ones. Each other reduction
-then becomes a stage over the same reduced loops, a nested loop, or a cut: a temporary that an
-earlier kernel fills. For `e / e.sum(1, keepdims=True)` with `e = exp(x - x.max(1, keepdims=True))`:
+then becomes a stage over the same reduced loops or a nested loop, or is materialised by an earlier
+kernel. `e / e.sum(1, keepdims=True)` with `e = exp(x - x.max(1, keepdims=True))` becomes:
 
     for i in rows:                                 # kept
         top = max(x[i, j] for j in columns)        # stage 1
@@ -34,8 +34,8 @@ Element: TypeAlias = tuple[Node, Indices]
 _Lowering: TypeAlias = Generator[Element, Node, Node]
 
 
-class Cut(NamedTuple):
-    """An array that is stored rather than inlined. A flat one is stored in C order, as one axis."""
+class Materialised(NamedTuple):
+    """An array that is stored and not inlined. A flat one is stored in C order, as one axis."""
 
     node: Node
     flat: bool = False
@@ -44,7 +44,8 @@ class Cut(NamedTuple):
 class Read(NamedTuple):
     """The attribute of a load, until fusion numbers the operands."""
 
-    source: tuple[int, int] | Cut | None  # (input, part); None for a position
+    # An input is given as its number and component. A position has no source.
+    source: tuple[int, int] | Materialised | None
     indices: Indices
 
 
@@ -63,10 +64,10 @@ def loops_of(fold: Node) -> tuple[Counter, ...]:
 @dataclass
 class Lowered:
     value: Node
-    indices: Indices  # of the element that `value` is
+    indices: Indices  # They say which element `value` is.
     kept: list[Counter]
     reduced: list[Counter]
-    reasons: dict[Cut, str]
+    reasons: dict[Materialised, str]
 
     @property
     def per_element(self) -> bool:
@@ -75,9 +76,9 @@ class Lowered:
 
 
 def lower(root: Node, depths: Mapping[Node, int], barriers: dict[Node, str]) -> Lowered:
-    """`depths` counts the reductions behind each node; `barriers` are stored, each for its reason.
+    """`depths` counts the reductions behind each node; `barriers` says why each is materialised.
 
-    This adds those that it finds.
+    This adds the barriers that it finds.
     """
     splits: dict[Counter, Size] = {}
     while True:
@@ -104,7 +105,7 @@ class _Lowerer:
         self.root, self.depths, self.barriers, self.splits = root, depths, barriers, splits
         self.kept: list[Counter] = []
         self.reduced: list[Counter] = []
-        self.reasons: dict[Cut, str] = {}
+        self.reasons: dict[Materialised, str] = {}
         self.surveyed: list[Element] | None = None
 
     def run(self) -> Lowered:
@@ -182,9 +183,13 @@ class _Lowerer:
         """Yields the elements it is made of, and is sent their expressions."""
         if 0 in node.shape:
             return ir.const(0, node.dtype)
-        if node is not self.root and (reason := self._worth_storing(node, indices)):
-            return self._cut(Cut(node), indices, reason)
+        if node is not self.root and (reason := self._worth_materialising(node, indices)):
+            return self._materialise(Materialised(node), indices, reason)
+        if node.op in ir.ELEMENTWISE:
+            return (yield from self._elementwise(node, indices))
         match node.op:
+            case Op.CONST | Op.LITERAL | Op.SCALAR | Op.SIZE:
+                return node
             case Op.INPUT:
                 return _read(node, (node.number, node.component), indices)
             case Op.POSITION:
@@ -199,7 +204,9 @@ class _Lowerer:
                 (source,) = node.args
                 if (inner := indexing.through_reshape(indices, node.shape, source.shape)) is None:
                     flat = indexing.ravel(indices, node.shape)
-                    return self._cut(Cut(source, flat=True), (flat,), "no strides can reshape it")
+                    return self._materialise(
+                        Materialised(source, flat=True), (flat,), "no strides can reshape it"
+                    )
                 return (yield source, inner)
             case Op.GATHER:
                 picked = []
@@ -208,18 +215,19 @@ class _Lowerer:
                     plain = value.op is Op.POSITION
                     picked.append(read_of(value).indices[0] if plain else Affine(((value, 1),)))
                 return (yield node.args[0], tuple(picked))
-            case Op.PART:
-                return (yield from self._reduction(node, indices))
+        return (yield from self._reduction(node, indices))
+
+    def _elementwise(self, node: Node, indices: Indices) -> _Lowering:
         args = []
         for arg in node.args:
             args.append((yield arg, indexing.through_broadcast(indices, arg.shape)))
         if node.op is Op.CAST and _is_widened(args[0], node.dtype):
-            return args[0].args[0]  # a view hid from the front end that there is nothing to round
-        if node.op is Op.FALLBACK and node is not self.root and (cut := _stored_part(args)):
-            return self._cut(Cut(node), indices, self.reasons[cut])
+            return args[0].args[0]  # A view hid from the front end that nothing needs rounding.
+        if node.op is Op.FALLBACK and node is not self.root and (array := _materialised_part(args)):
+            return self._materialise(Materialised(node), indices, self.reasons[array])
         return Node(node.op, tuple(args), node.dtype, (), node.attr)
 
-    def _worth_storing(self, node: Node, indices: Indices) -> str | None:
+    def _worth_materialising(self, node: Node, indices: Indices) -> str | None:
         if node in self.barriers:
             return self.barriers[node]
         if node.op in ir.FUNCTIONS and self.surveyed is None:
@@ -248,27 +256,31 @@ class _Lowerer:
         elif used >= {*self.kept, *self.reduced} and all(isinstance(c, Counter) for c in used):
             loops = self._fresh_loops(reduction, depth)
         else:
-            return self._cut(Cut(part), indices, "fused, it would be repeated along other axes")
+            return self._materialise(
+                Materialised(part), indices, "fused, it would be repeated along other axes"
+            )
         if (spread := _spread(loops, reduction)) is None:
-            return self._cut(Cut(part), indices, "it reduces other axes than its consumer does")
+            return self._materialise(
+                Materialised(part), indices, "it reduces other axes than its consumer does"
+            )
 
         inner = tuple(spread.get(axis, index) for axis, index in enumerate(indices))
         fields = []
         for field in reduction.args:
             fields.append((yield field, inner))
         if loops is not self.reduced and not _worth_nesting(fields, extents, used):
-            return self._cut(
-                Cut(part), indices, "it is smaller than its input and runs faster alone"
+            return self._materialise(
+                Materialised(part), indices, "it is smaller than its input and runs faster alone"
             )
         folded = Node(Op.REDUCE, tuple(fields), reduction.dtype, (), (reducer, tuple(loops)))
         return graph.parts(folded)[number]
 
-    def _cut(self, cut: Cut, indices: Indices, reason: str) -> Node:
-        self.reasons.setdefault(cut, reason)
-        return _read(cut.node, cut, indices)
+    def _materialise(self, array: Materialised, indices: Indices, reason: str) -> Node:
+        self.reasons.setdefault(array, reason)
+        return _read(array.node, array, indices)
 
 
-def _read(node: Node, source: tuple[int, int] | Cut | None, indices: Indices) -> Node:
+def _read(node: Node, source: tuple[int, int] | Materialised | None, indices: Indices) -> Node:
     gathered = dict.fromkeys(c for index in indices for c, _ in index.steps if isinstance(c, Node))
     op = Op.POSITION if source is None else Op.LOAD
     return Node(op, tuple(gathered), node.dtype, (), Read(source, indices))
@@ -279,11 +291,11 @@ def _is_widened(node: Node, half: DType) -> bool:
     return is_cast and half in HALVES and node.args[0].dtype == half
 
 
-def _stored_part(roots: Sequence[Node]) -> Cut | None:
+def _materialised_part(roots: Sequence[Node]) -> Materialised | None:
     """A reduction that these read from a temporary. A fallback must stay with its reductions."""
     nodes = ir.walk(roots, lambda node: node.op is Op.PART)
     sources = (read_of(node).source for node in nodes if node.op is Op.LOAD)
-    return next((x for x in sources if isinstance(x, Cut) and x.node.op is Op.PART), None)
+    return next((x for x in sources if isinstance(x, Materialised) and x.node.op is Op.PART), None)
 
 
 def _reduced_sizes(reduction: Node) -> tuple[Size, ...]:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from foldry.compiler.ir.kernel import Place
     from foldry.compiler.ir.reducers import Reducer
 
-NEVER_POSITIVE = "never positive"  # as the attribute of an `exp`
+NEVER_POSITIVE = "never positive"  # An `exp` may have this as its attribute.
 
 Operand: TypeAlias = "Node | float"
 
@@ -39,7 +39,7 @@ def _operator(op: Op, *, swap: bool = False) -> Callable[[Node, Operand], Node]:
 
 class Node:
     __slots__ = ("__weakref__", "args", "attr", "dtype", "op", "shape")
-    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the operators below
+    __array_ufunc__ = None  # A NumPy scalar on the left then defers to the operators below.
 
     op: Op
     args: tuple[Node, ...]
@@ -273,7 +273,7 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) 
     order: list[Node] = []
     seen: set[Node] = set()
     pending = [(root, False) for root in roots][::-1]
-    while pending:  # no recursion: a long sum is deeper than Python's stack
+    while pending:  # A long sum is deeper than Python's stack, so this does not recurse.
         node, entered = pending.pop()
         if entered:
             order.append(node)

@@ -30,7 +30,7 @@ class Graph:
 
     interface: Interface
     outputs: tuple[Output, ...]
-    # Arrays that the function read from its surroundings: the last of the interface's inputs.
+    # The function read these arrays from its surroundings. They are the interface's last inputs.
     captured: tuple[Any, ...] = field(default=(), compare=False, repr=False)
 
     @property
@@ -44,7 +44,7 @@ class Graph:
 class Source(NamedTuple):
     """Where a view reads along one axis of its operand: `start + step * result_index[axis]`."""
 
-    axis: int | None  # None reads `start` alone
+    axis: int | None  # None reads `start` alone.
     start: Size = 0
     step: int = 1
 

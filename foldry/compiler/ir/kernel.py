@@ -22,7 +22,7 @@ class Place(NamedTuple):
 class Store(NamedTuple):
     place: Place
     value: Node
-    per_element: bool  # inside the reduced loops, not once after them
+    per_element: bool  # It is stored inside the reduced loops, not once after them.
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Kernel:
     operands: tuple[DType, ...]
     params: tuple[DType, ...]
     stores: tuple[Store, ...]
-    has_complex: bool = False  # whether some operand is one part of a complex array
+    has_complex: bool = False  # Some operand is one part of a complex array.
 
     @functools.cached_property
     def values(self) -> list[Node]:

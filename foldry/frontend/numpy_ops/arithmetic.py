@@ -1,4 +1,4 @@
-"""NumPy's ufuncs on real numbers, spelled in the IR. Operands already have the loop's type."""
+"""NumPy's ufuncs on real numbers, decomposed into the IR. Operands have the loop's type."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""The ufuncs of scipy.special on real numbers, spelled in the IR so that nothing cancels.
+"""The ufuncs of scipy.special on real numbers, decomposed into the IR so that nothing cancels.
 
 Operands already have the loop's type, which is float32 or float64.
 """

@@ -1,4 +1,4 @@
-"""LogSoftmax spelled out in simpler operators, which loses small results if taken literally.
+"""LogSoftmax decomposed into simpler operators, which loses small results if taken literally.
 
 In float32, `log(sum(exp([0, -18, -18])))` is the logarithm of exactly 1.
 """
