@@ -13,6 +13,7 @@ from foldry.compiler.fusion.lowering import Lowered, Materialised, Read, loops_o
 from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.graph import Graph
 from foldry.compiler.ir.kernel import Kernel, Place, Store
+from foldry.compiler.ir.verifying import verify_graph, verify_kernel
 from foldry.compiler.passes import fallbacks
 from foldry.core import sizes
 from foldry.core.dtypes import DType
@@ -44,6 +45,7 @@ class _Job:
 
 
 def fuse(graph: Graph) -> tuple[Program, list[Fused]]:
+    verify_graph(graph)
     nodes = ir.walk(graph.roots)
     checks = list(dict.fromkeys((n.args[1], n.failure) for n in nodes if n.op is Op.CHECK))
     stored = [*(output.parts for output in graph.outputs), *((flag,) for flag, _ in checks)]
@@ -71,6 +73,8 @@ def fuse(graph: Graph) -> tuple[Program, list[Fused]]:
     specs = [x.spec for x in graph.interface.inputs] + [x.spec for x in graph.outputs]
     paired = {buffer for buffer, spec in enumerate(specs) if spec.dtype.kind == "c"}
     built = [_Builder(group, homes).build(paired) for group in _sibling_groups(jobs, homes)]
+    for kernel in {fused.kernel for _, fused in built}:
+        verify_kernel(kernel)
     program = Program(
         graph.interface,
         outputs=tuple(output.spec for output in graph.outputs),

@@ -38,7 +38,9 @@ class Graph:
         return [part for output in self.outputs for part in output.parts]
 
     def __str__(self) -> str:
-        return ir.listing(self.roots)
+        from foldry.compiler.ir import printing  # It imports this module.
+
+        return printing.text(self)
 
 
 class Source(NamedTuple):
