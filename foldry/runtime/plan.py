@@ -203,7 +203,7 @@ class _Planner:
         order = list(range(len(shape)))
         if len(shape) > 1 and reads:
             main = max(reads, key=lambda steps: math.prod(itertools.compress(extents, steps)))
-            long = [axis for axis in order if shape[axis] > 1]
+            long = [axis for axis in order if shape[axis] > 1 and access.indices[axis].steps]
             pace = {axis: abs(main[access.indices[axis].steps[-1][0]]) for axis in long}
             if all(pace.values()):
                 moved = iter(sorted(long, key=lambda axis: -pace[axis]))
