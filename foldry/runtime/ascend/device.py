@@ -119,7 +119,8 @@ class _Simulation:
     ) -> None:
         if program.symbol not in self.tilings:
             starts = {name: address.start for name, address in pointers.items()}
-            chosen = tiling.launches(program.work, self.values, starts, self.product)
+            arrays = {name: address.array for name, address in pointers.items()}
+            chosen = tiling.launches(program.work, self.values, starts, self.product, arrays)
             self.tilings[program.symbol] = chosen
         for tiled in self.tilings[program.symbol]:
             known = {**self.values, **tiled._asdict()}

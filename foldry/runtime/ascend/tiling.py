@@ -1,10 +1,11 @@
 """The host's part of a pass: its launches, with the shape of their tiles and their cut."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from foldry.abi.tile_program import Work, Written
+from foldry.abi.tile_program import Sweep, Work, Written
 from foldry.core import sizes
 from foldry.runtime.ascend import cuts
 from foldry.runtime.ascend.cuts import ceil_divide
@@ -36,10 +37,23 @@ class Tiling(NamedTuple):
 
 
 def launches(
-    work: Work, words: Mapping[str, int], starts: Mapping[str, int], product: Product
+    work: Work,
+    words: Mapping[str, int],
+    starts: Mapping[str, int],
+    product: Product,
+    arrays: Mapping[str, int] | None = None,
 ) -> list[Tiling]:
-    """`starts` has each pointer's distance in bytes from the start of its allocation."""
+    """`starts` has each pointer's distance in bytes from the start of its allocation.
+
+    `arrays` numbers those allocations, which otherwise all count as different.
+    """
     width = sizes.evaluate(work.kept[-1] if work.whole_width is None else work.whole_width, words)
+    if arrays is not None:
+        neighbours = _neighbours(work, {**words, WIDTH: width}, starts, arrays)
+        if any(a.sweeps != b.sweeps for a, b in neighbours):
+            product = product._replace(cores=1)
+        else:
+            work = work._replace(written=(*work.written, *_as_one(neighbours, starts)))
     on_block = {pointer: start % BLOCK_BYTES == 0 for pointer, start in starts.items()}
     whole = _waves(work, {**words, WIDTH: width}, 0, on_block, product)
     if work.whole_width is None or width < 2 or whole[0].cores >= product.enough_cores:
@@ -51,6 +65,38 @@ def launches(
         for each in _waves(work, {**words, WIDTH: stop - band}, band, {}, product)
     ]
     return banded if min(each.cores for each in banded) >= product.enough_cores else whole
+
+
+def _neighbours(
+    work: Work, words: Mapping[str, int], starts: Mapping[str, int], arrays: Mapping[str, int]
+) -> list[tuple[Written, Written]]:
+    """The pairs of stores that may share a block, as two pieces of one array do."""
+    stores, blocks = [], {}
+    for pointer, itemsize, sweeps in work.written:
+        known = [(sizes.evaluate(x.extent, words), sizes.evaluate(x.stride, words)) for x in sweeps]
+        moves = [(extent - 1) * stride * itemsize for extent, stride in known]
+        ends = (sum(min(move, 0) for move in moves), sum(max(move, 0) for move in moves))
+        blocks[pointer] = [(starts[pointer] + end) // BLOCK_BYTES for end in ends]
+        strided = (x._replace(stride=stride) for x, (_, stride) in zip(sweeps, known, strict=True))
+        stores.append(Written(pointer, itemsize, tuple(strided)))
+    return [
+        (a, b)
+        for a, b in itertools.permutations(stores, 2)
+        if arrays[a.pointer] == arrays[b.pointer]
+        and starts[a.pointer] < starts[b.pointer]
+        and blocks[b.pointer][0] <= blocks[a.pointer][1]
+        and blocks[a.pointer][0] <= blocks[b.pointer][1]
+    ]
+
+
+def _as_one(pairs: list[tuple[Written, Written]], starts: Mapping[str, int]) -> list[Written]:
+    """Each pair as one store, with an axis from the first to the second that no core divides."""
+    stores = {}
+    for a, b in pairs:
+        between = Sweep(2, (starts[b.pointer] - starts[a.pointer]) // a.itemsize, 0)
+        sweeps = (*a.sweeps, between)
+        stores[starts[a.pointer] % BLOCK_BYTES == 0, a.itemsize, sweeps] = a._replace(sweeps=sweeps)
+    return list(stores.values())
 
 
 def _waves(
