@@ -97,6 +97,11 @@ def minimum(a: Size, b: Size) -> Size:
     return a - _positive(a - b)
 
 
+def is_natural(size: Size) -> bool:
+    """Whether the size is certain not to be negative."""
+    return size >= 0 if isinstance(size, int) else maximum(size, 0) == size
+
+
 def ceil_divide(a: Size, b: Size) -> Size:
     return (a + b - 1) // b
 

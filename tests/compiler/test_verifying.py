@@ -9,10 +9,11 @@ import foldry
 from foldry.abi.program import Failure
 from foldry.compiler import ir
 from foldry.compiler.fusion import grouping
-from foldry.compiler.ir import Node, Op, graph, verifying
+from foldry.compiler.ir import Node, Op, composites, graph, verifying
 from foldry.compiler.ir.graph import Output, Source
 from foldry.compiler.ir.kernel import Kernel, Place, Store
 from foldry.compiler.ir.reducers import SUM
+from foldry.compiler.ir.regions import Span
 from foldry.compiler.ir.verifying import Level, VerificationError
 from foldry.core.dtypes import BOOL, COMPLEX64, FLOAT16, FLOAT32, FLOAT64, INT32, INT64
 
@@ -51,6 +52,12 @@ IN_GRAPHS = {
         Node(Op.PART, (-X,), FLOAT32, SHAPE, 0),
         Node(Op.REQUIRE, (X,), FLOAT32, SHAPE, FAILURE),
         Node(Op.CHECK, (X, YES), FLOAT32, SHAPE),
+        Node(Op.CONCATENATE, (X, X), FLOAT32, (4, 3), 2),
+        *(
+            composites.update(X, (Span(0, 2), x), X)
+            for x in (Span(1, 3), Span(-1, 3), Span(0, 3, 0))
+        ),
+        composites.update(X, (Span(0, 2),), X),
     ],
     "types": [
         Node(Op.ADD, (ONE, DOUBLE), FLOAT32),
@@ -67,6 +74,7 @@ IN_GRAPHS = {
         graph.gather(X, [INDEX, ir.const(0, INT32)]),
         Node(Op.PART, (ROWS,), FLOAT64, (2, 1), 0),
         graph.check(X, ONE, FAILURE),
+        composites.concatenate([X, ir.cast(X, FLOAT64)], 0),
     ],
     "shape": [
         Node(Op.NEG, (X,), FLOAT32, (3, 2)),
@@ -78,6 +86,9 @@ IN_GRAPHS = {
         Node(Op.REDUCE, (X,), FLOAT32, (2,), (SUM, (0,))),
         Node(Op.REDUCE, (X, ONE), FLOAT32, (2, 1), (SUM, (1,))),
         Node(Op.PART, (ROWS,), FLOAT32, SHAPE, 0),
+        Node(Op.CONCATENATE, (X, X), FLOAT32, (5, 3), 0),
+        composites.concatenate([X, graph.reshape(X, (3, 2))], 0),
+        *(composites.update(X, (Span(0, 2), Span(0, 2)), x) for x in (X, ONE)),
     ],
 }
 IN_KERNELS = {

@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pieces
 import pytest
 
 import foldry
@@ -198,6 +199,17 @@ def test_static_shapes_and_complex_numbers(library):
     exported = library({"total": trace(lambda z: z[:, 1:].sum(1), z)})
     assert run(exported, "total", [z, out], []) == 0
     np.testing.assert_allclose(out, z[:, 1:].sum(1), rtol=1e-13)
+
+
+def test_pieces_are_written_in_their_order(library):
+    def build(x):
+        y = pieces.recurrence(x)
+        y[3] = 0
+        return np.concatenate([y, x], 1)
+
+    x, out = pieces.integers((20, 70)), np.empty((20, 140), np.float32)
+    assert run(library({"build": trace(build, Spec((20, "n")))}), "build", [x, out], [70]) == 0
+    pieces.assert_same(out, build(x))
 
 
 def test_users_names_stay_text(library, tmp_path):

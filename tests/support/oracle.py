@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Op, reference
+from foldry.compiler.ir import Op, composites, reference
 from foldry.compiler.ir.reducers import PRODUCT, ArgExtreme
 from foldry.compiler.ir.scaled import FlushedProduct
 from foldry.compiler.passes import fallbacks
@@ -54,6 +54,11 @@ class _Oracle(reference.Evaluator):
             error = self.compute(node, [args[0].error, *values[1:]])
             unsure = functools.reduce(np.add, (index.error for index in args[1:]), 0)
             return Bounded(value, np.asarray(error + unsure))
+        if node.op in composites.PIECEWISE:
+            errors = [
+                np.broadcast_to(arg.error, arg.value.shape).astype(self.precise) for arg in args
+            ]
+            return Bounded(value, self.compute(node, errors))
         error = self._carried(node, args, value)
         if node.op in (Op.SELECT, Op.RARE) and args[0].error.any():
             error = error + np.where(args[0].error > 0, args[1].error + args[2].error, 0)

@@ -1,27 +1,29 @@
 """Turns a graph into kernels: lowers each stored array, and merges those that share reads."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from foldry.abi.program import Access, Argument, Axis, Index, Program, Role, Scalar, Step
 from foldry.compiler import ir
-from foldry.compiler.fusion import indexing, ordering
+from foldry.compiler.fusion import assembling, barriers, indexing, ordering
 from foldry.compiler.fusion.indexing import Counter, Indices
 from foldry.compiler.fusion.lowering import Lowered, Materialised, Read, loops_of, lower, read_of
-from foldry.compiler.ir import Node, Op
+from foldry.compiler.ir import Node, Op, composites, regions
 from foldry.compiler.ir.graph import Graph
 from foldry.compiler.ir.kernel import Kernel, Place, Store
+from foldry.compiler.ir.regions import Region
 from foldry.compiler.ir.verifying import verify_graph, verify_kernel
 from foldry.compiler.passes import fallbacks
 from foldry.core import sizes
 from foldry.core.dtypes import DType
 from foldry.core.spec import Spec
 
-# Past these, spills and compile time cost more than the saved pass over memory.
+# Past this, spills and compile time cost more than the saved pass over memory.
 MOST_STORES = 16
-MOST_STAGES = 8
+# Sixteen pieces with longer rows are copied up to 1.7 times as fast in turn as side by side.
+_LONGEST_INTERLEAVED_ROW = 256
 
 
 class Fused(NamedTuple):
@@ -36,12 +38,13 @@ class _Destination(NamedTuple):
 
 @dataclass(eq=False)
 class _Job:
-    """One array to store."""
+    """One array to store, or one piece of it."""
 
-    array: Materialised
     destination: _Destination
+    indices: Indices  # They say where in the destination an element goes.
     lowered: Lowered
     reads: list[Read]
+    is_stream: bool  # It is a piece whose rows are long enough to be copied alone.
 
 
 def fuse(graph: Graph) -> tuple[Program, list[Fused]]:
@@ -49,21 +52,26 @@ def fuse(graph: Graph) -> tuple[Program, list[Fused]]:
     nodes = ir.walk(graph.roots)
     checks = list(dict.fromkeys((n.args[1], n.failure) for n in nodes if n.op is Op.CHECK))
     stored = [*(output.parts for output in graph.outputs), *((flag,) for flag, _ in checks)]
+    requirements = dict.fromkeys((n.margin, n.failure) for n in nodes if n.op is Op.REQUIRE)
+    roots = tuple(node for parts in stored for node in parts)
+    if any(map(composites.is_composite, nodes)):
+        nodes = ir.walk(roots := assembling.assembled(roots))
     first = len(graph.interface.inputs)
-    pending = [
-        (Materialised(node), _Destination(buffer, part))
+    destinations = (
+        _Destination(buffer, part)
         for buffer, parts in enumerate(stored, first)
-        for part, node in enumerate(parts)
-    ]
+        for part in range(len(parts))
+    )
+    pending = list(zip(map(Materialised, roots), destinations, strict=True))
     homes = dict(pending)
-    depths, barriers = _depths(nodes), _barriers(nodes)
+    lowering = functools.partial(lower, depths=_depths(nodes), barriers=barriers.find(nodes))
     temporaries: list[Spec] = []
-    jobs: dict[_Destination, _Job] = {}
+    jobs: dict[_Destination, list[list[_Job]]] = {}
     for array, destination in pending:  # The list grows as lowering materialises arrays.
-        lowered = lower(array.node, depths, barriers)
-        reads = [read_of(node) for node in ir.walk([lowered.value]) if node.op is Op.LOAD]
-        jobs[destination] = _Job(array, destination, lowered, reads)
-        for source, _ in reads:
+        jobs[destination] = _jobs(array, destination, lowering)
+        for source, _ in (
+            read for layer in jobs[destination] for job in layer for read in job.reads
+        ):
             if isinstance(source, Materialised) and source not in homes:
                 homes[source] = _Destination(first + len(stored) + len(temporaries))
                 shape = (sizes.product(source.node.shape),) if source.flat else source.node.shape
@@ -72,7 +80,7 @@ def fuse(graph: Graph) -> tuple[Program, list[Fused]]:
 
     specs = [x.spec for x in graph.interface.inputs] + [x.spec for x in graph.outputs]
     paired = {buffer for buffer, spec in enumerate(specs) if spec.dtype.kind == "c"}
-    built = [_Builder(group, homes).build(paired) for group in _sibling_groups(jobs, homes)]
+    built = [_Builder(group, homes).build(paired) for group in _sibling_groups(_needs(jobs, homes))]
     for kernel in {fused.kernel for _, fused in built}:
         verify_kernel(kernel)
     program = Program(
@@ -80,9 +88,7 @@ def fuse(graph: Graph) -> tuple[Program, list[Fused]]:
         outputs=tuple(output.spec for output in graph.outputs),
         flags=tuple(failure for _, failure in checks),
         temporaries=tuple(temporaries),
-        requirements=tuple(
-            dict.fromkeys((n.margin, n.failure) for n in nodes if n.op is Op.REQUIRE)
-        ),
+        requirements=tuple(requirements),
         steps=tuple(step for step, _ in built),
     )
     return program, [fused for _, fused in built]
@@ -95,40 +101,61 @@ def _depths(nodes: Sequence[Node]) -> dict[Node, int]:
     return depths
 
 
-def _barriers(nodes: Sequence[Node]) -> dict[Node, str]:
-    """Materialise an array that reductions keep updating, so that inlining stays linear."""
-    users: defaultdict[Node, set[Node]] = defaultdict(set)
-    for node in nodes:
-        for arg in node.args:
-            users[arg].add(node)
-    barriers = {}
-    updates: dict[Node, int] = {}
-    reduced: dict[Node, bool] = {}
-    for node in nodes:
-        reduced[node] = node.op is Op.REDUCE or any(reduced[arg] for arg in node.args)
-        updates[node] = 0
-        if node.op in ir.ELEMENTWISE:
-            before = max((updates[a] for a in node.args if a.shape == node.shape), default=0)
-            updates[node] = before + any(reduced[a] and a.shape != node.shape for a in node.args)
-            if updates[node] >= MOST_STAGES and len(users[node]) > 1:
-                barriers[node] = "a long chain of stages would compute it again in each"
-                updates[node] = 0
-    return barriers
-
-
-def _sibling_groups(
-    jobs: dict[_Destination, _Job], homes: dict[Materialised, _Destination]
+def _jobs(
+    array: Materialised, destination: _Destination, lowering: Callable[[Node], Lowered]
 ) -> list[list[_Job]]:
+    """The jobs that store the array, in layers that must run in turn since their writes overlap."""
+
+    def job(root: Node, region: Region | None = None) -> _Job:
+        lowered = lowering(root)
+        reads = [read_of(node) for node in ir.walk([lowered.value]) if node.op is Op.LOAD]
+        indices = lowered.indices
+        if region is not None:
+            indices = indexing.through_view(indices, regions.sources(region))
+        if array.flat:
+            indices = (indexing.ravel(indices, array.node.shape),)
+        return _Job(destination, indices, lowered, reads, bool(region and _is_stream(region)))
+
+    if array.node.op is not Op.ASSEMBLE:
+        return [[job(array.node)]]
+    values, places = array.node.args, array.node.regions
+    return [[job(values[n], places[n]) for n in layer] for layer in regions.layers(places)]
+
+
+def _is_stream(region: Region) -> bool:
+    """Many such pieces in one kernel would compete for the same sets of the cache."""
+    row = region[-1].length
+    return not isinstance(row, int) or row > _LONGEST_INTERLEAVED_ROW
+
+
+def _needs(
+    jobs: dict[_Destination, list[list[_Job]]], homes: dict[Materialised, _Destination]
+) -> dict[Hashable, list[Hashable]]:
+    """What each job waits for. A layer of several is an item too, which keeps the edges linear."""
+    needs: dict[Hashable, list[Hashable]] = {}
+    ends: dict[_Job, Hashable] = {}
+
+    def after(layer: list[_Job]) -> Hashable:
+        if len(layer) > 1 and layer[0] not in ends:
+            needs[ends.setdefault(layer[0], object())] = [*layer]
+        return ends.get(layer[0], layer[0])
+
+    for layers in jobs.values():
+        for number, layer in enumerate(layers):
+            for job in layer:
+                read = (jobs[homes[x]][-1] for x, _ in job.reads if isinstance(x, Materialised))
+                needs[job] = list(map(after, [*read, *layers[max(number - 1, 0) : number]]))
+    return needs
+
+
+def _sibling_groups(needs: dict[Hashable, list[Hashable]]) -> list[list[_Job]]:
     """The groups come in an order that can run.
 
     Only jobs that are ready together merge, so no cycle can form.
     """
-    needs = {
-        job: [jobs[homes[source]] for source, _ in job.reads if isinstance(source, Materialised)]
-        for job in jobs.values()
-    }
     groups: list[list[_Job]] = []
-    for ready in ordering.generations(needs):
+    for generation in ordering.generations(needs):
+        ready = [item for item in generation if isinstance(item, _Job)]
         _align_maps(ready)
         readers: dict[Any, list[_Job]] = {}
         for job in ready:
@@ -167,7 +194,8 @@ def _sharing_keys(job: _Job) -> list[Any]:
         # Both parts of a complex input count as one array.
         array = source[0] if type(source) is tuple else source
         walk = (tuple(numbers.get(c) for c, _ in index.steps) for index in indices)
-        keys.append((frame, array, *walk))
+        offsets = [index.offset for index in indices] if job.is_stream else []
+        keys.append((frame, array, *walk, *offsets))
     return keys
 
 
@@ -214,10 +242,7 @@ class _Builder:
                     self.numbers[loop] = len(self.axes)
                     self.axes.append(Axis(loop.extent, role))
         (value,) = ir.rewrite(ir.rewrite([lowered.value], self._numbered), fallbacks.deferred)
-        indices = lowered.indices
-        if job.array.flat:
-            indices = (indexing.ravel(indices, job.array.node.shape),)
-        place = self._place(job.destination, value.dtype, indices, written=True)
+        place = self._place(job.destination, value.dtype, job.indices, written=True)
         return Store(place, value, lowered.per_element)
 
     def _numbered(self, node: Node) -> Node:

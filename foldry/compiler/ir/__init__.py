@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from foldry.compiler.ir.graph import Source
     from foldry.compiler.ir.kernel import Place
     from foldry.compiler.ir.reducers import Reducer
+    from foldry.compiler.ir.regions import Region
 
 NEVER_POSITIVE = "never positive"  # An `exp` may have this as its attribute.
 
@@ -120,6 +121,24 @@ class Node:
         """Where a `view` reads along each axis of its operand."""
         sources: tuple[Source, ...] = self.attr
         return sources
+
+    @property
+    def axis(self) -> int:
+        """The axis along which a `concatenate` joins its operands."""
+        axis: int = self.attr
+        return axis
+
+    @property
+    def region(self) -> Region:
+        """Where an `update` writes."""
+        region: Region = self.attr
+        return region
+
+    @property
+    def regions(self) -> tuple[Region, ...]:
+        """Where an `assemble` writes each of its operands."""
+        regions: tuple[Region, ...] = self.attr
+        return regions
 
     @property
     def margin(self) -> Size:
@@ -283,6 +302,15 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) 
             if not stop(node):
                 pending += [(arg, False) for arg in reversed(node.args)]
     return order
+
+
+def users(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
+    """For each node of a walk, those that take it, once for each time that they do."""
+    found: dict[Node, list[Node]] = {node: [] for node in nodes}
+    for node in nodes:
+        for arg in node.args:
+            found[arg].append(node)
+    return found
 
 
 def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node]) -> tuple[Node, ...]:

@@ -79,6 +79,15 @@ def position(shape: Shape, axes: Sequence[int]) -> Node:
     return Node(Op.POSITION, (), INT64, shape, tuple(axes))
 
 
+def counter(shape: Shape, axis: int) -> Node:
+    """The index along `axis`, ready to broadcast to `shape`."""
+    return position(tuple(n if i == axis else 1 for i, n in enumerate(shape)), [axis])
+
+
+def clamp(index: Node, size: Size) -> Node:
+    return ir.maximum(ir.minimum(index, size_value(size - 1)), 0)
+
+
 def view(x: Node, shape: Shape, sources: Sequence[Source]) -> Node:
     """Slices, transposes and broadcasts: an axis of `shape` that no source names repeats `x`."""
     if shape == x.shape and all(source == Source(axis) for axis, source in enumerate(sources)):

@@ -85,6 +85,10 @@ class Op(StrEnum):
     REQUIRE = auto()  # It is its operand, in a graph that fails first if `margin` is negative.
     CHECK = auto()  # It is its first operand, in a graph that fails afterwards if the second holds.
 
+    # Graphs also hold composites, which composites.py decomposes.
+    CONCATENATE = auto()
+    UPDATE = auto()  # It is its first operand, with the second written to a `region` of it.
+
     # These appear only in kernels.
     PARAM = auto()  # It is an argument that is passed by value.
     LOAD = auto()  # It reads a `place`. Its operands are the indices that come from data.
@@ -96,6 +100,7 @@ class Op(StrEnum):
 
     # These stand in for other nodes within one pass.
     VARIABLE = auto()  # It is a placeholder in an expression that is applied to many values.
+    ASSEMBLE = auto()  # It is the array that fusion gets by writing its operands to `regions`.
     GIVEN = auto()  # It is a value that Ascend's host computes.
     SHORT = auto()  # It marks an int32 that holds a shorter integer on Ascend.
 

@@ -7,6 +7,7 @@ from foldry.abi.program import Input
 from foldry.compiler import ir
 from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.graph import Graph, Source
+from foldry.compiler.ir.regions import Span
 from foldry.core import sizes
 from foldry.core.spec import Spec
 
@@ -57,11 +58,19 @@ def _attributes(node: Node) -> list[str]:
             return [f"field={node.field}"]
         case Op.VIEW:
             return [f"at=[{_joined(map(_index, node.sources))}]"]
+        case Op.CONCATENATE:
+            return [f"axis={node.axis}"]
+        case Op.UPDATE:
+            return [f"at=[{_joined(map(_slice, node.region))}]"]
         case Op.REQUIRE:
             return [f"{node.margin} >= 0", f"raises={node.failure.kind}"]
         case Op.CHECK:
             return [f"raises={node.failure.kind}"]
     return [] if node.attr is None else [repr(node.attr)]
+
+
+def _slice(span: Span) -> str:
+    return f"{span.start}:{span.stop}" + f":{span.step}" * (span.step != 1)
 
 
 def _index(source: Source) -> str:

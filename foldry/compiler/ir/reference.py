@@ -1,5 +1,6 @@
 """Runs a graph in NumPy, one whole array at a time: the meaning that kernels are tested against."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -104,6 +105,13 @@ class Evaluator:
                 return args[0].reshape(shape)
             case Op.GATHER:
                 return args[0][tuple(args[1:])]
+            case Op.CONCATENATE:
+                return np.concatenate(args, node.axis)
+            case Op.UPDATE:
+                updated = args[0].copy()
+                spans = ((self._size(x.start), self._size(x.stop), x.step) for x in node.region)
+                updated[tuple(itertools.starmap(slice, spans))] = args[1]
+                return updated
             case Op.REQUIRE:
                 if self._size(node.margin) < 0:
                     raise node.failure.exception()

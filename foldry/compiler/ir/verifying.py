@@ -16,6 +16,7 @@ from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.graph import Graph, Source
 from foldry.compiler.ir.kernel import Kernel, Place
 from foldry.compiler.ir.reducers import Reducer
+from foldry.compiler.ir.regions import Span
 from foldry.core import dtypes, sizes
 from foldry.core.dtypes import BOOL, HALVES, INT32, INT64, DType
 from foldry.core.sizes import Shape, Symbolic
@@ -163,6 +164,19 @@ def _names_axes(node: Node, _: _Scope) -> bool:
     return _is_pair(node.attr, Reducer, tuple) and _are_axes(node.axes, node.shape)
 
 
+def _names_axis(node: Node, _: _Scope) -> bool:
+    return _is_index(node.axis, node.shape)
+
+
+def _names_region(node: Node, _: _Scope) -> bool:
+    """Named bounds are left to the graph's requirements."""
+    region = node.region
+    if not isinstance(region, tuple) or [type(x) for x in region] != [Span] * len(node.shape):
+        return False
+    margins = ((x.start, x.step - 1, n - x.stop) for x, n in zip(region, node.shape, strict=True))
+    return all(isinstance(x, Symbolic) or x >= 0 for each in margins for x in each)
+
+
 def _names_role(node: Node, _: _Scope) -> bool:
     return _is_pair(node.attr, Reducer, int) and node.role >= Role.REDUCED
 
@@ -188,6 +202,10 @@ def _as_first(node: Node, _: _Scope) -> bool:
 
 def _are(nodes: Sequence[Node], dtype: DType) -> bool:
     return all([node.dtype == dtype for node in nodes])  # noqa: C419  (A list is faster.)
+
+
+def _as_all(node: Node, _: _Scope) -> bool:
+    return _are(node.args, node.dtype)
 
 
 def _uniform(kinds: str) -> Callable[[Node, _Scope], bool]:
@@ -289,6 +307,18 @@ def _gathered_shape(node: Node) -> bool:
     return len(indices) == len(source.shape) and _is_broadcast(node.shape, indices)
 
 
+def _joined_shape(node: Node) -> bool:
+    axis = node.axis
+    others = {(len(x.shape), x.shape[:axis], x.shape[axis + 1 :]) for x in (node, *node.args)}
+    return len(others) == 1 and sum(x.shape[axis] for x in node.args) == node.shape[axis]
+
+
+def _updated_shape(node: Node) -> bool:
+    given = node.args[1].shape
+    fits = all(size in (1, span.length) for size, span in zip(given, node.region, strict=False))
+    return _same_shape(node) and len(given) == len(node.shape) and fits
+
+
 def _same_count(node: Node) -> bool:
     """Equal counts can have different formulas, so only numbers are compared."""
     counts = {sizes.product(x.shape) for x in (node, *node.args)}
@@ -349,6 +379,8 @@ _ROWS: list[tuple[Iterable[Op], _Signature]] = [
         ),
     ),
     ((Op.CHECK,), _Signature(_GRAPH, _2, _of(Failure), _checks, _same_shape)),
+    ((Op.CONCATENATE,), _Signature(_GRAPH, _SOME, _names_axis, _as_all, _joined_shape)),
+    ((Op.UPDATE,), _Signature(_GRAPH, _2, _names_region, _as_all, _updated_shape)),
     ((Op.PARAM,), _Signature(_ELEMENTS, _0, _names_param, _as_param)),
     ((Op.LOAD,), _Signature(_ELEMENTS, _ANY, _names_place, _loads)),
     ((Op.POSITION,), _Signature(_ELEMENTS, _ANY, _names_place, _counts)),

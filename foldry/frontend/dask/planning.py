@@ -16,7 +16,8 @@ import dask.utils
 import numpy as np
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, Op, graph
+from foldry.compiler.fusion.assembling import MOST_PIECES
+from foldry.compiler.ir import Node, Op, composites, graph
 from foldry.compiler.ir.graph import Output, Source
 from foldry.compiler.passes import fallbacks
 from foldry.core.errors import unsupported
@@ -37,7 +38,7 @@ class Planner:
 
     def outputs(self, specs: Sequence[Spec], roots: Sequence[Node]) -> list[Any]:
         """A Dask array for each spec. `roots` has one node for each, or two if it is complex."""
-        roots = with_late_checks(roots)
+        roots = composites.decomposed(with_late_checks(roots), keep=_is_for_dask)
         while ready := self._survey(roots):
             roots = _careful_across_chunks(roots, set(ready))
             ready = self._survey(roots)
@@ -60,7 +61,10 @@ class Planner:
                 continue
             if node.op is Op.INPUT and isinstance(array := self._inputs[node.number], da.Array):
                 self._cuts[node] = chunking.cuts_of(array.chunks)
-            elif (cuts := chunking.inherited(node, [self._cuts[x] for x in node.args])) is None:
+            elif (
+                node.op is Op.CONCATENATE
+                or (cuts := chunking.inherited(node, [self._cuts[x] for x in node.args])) is None
+            ):
                 ready.append(node)
             else:
                 self._cuts[node] = chunking.common([cuts, self._unknown.cuts(node.shape)])
@@ -76,6 +80,12 @@ class Planner:
                 continue
             if 0 in node.shape:
                 replacements[node] = graph.broadcast_to(ir.const(0, node.dtype), node.shape)
+                continue
+            if node.op is Op.CONCATENATE:
+                joined = da.concatenate(
+                    [da.asarray(self._array_of(x)) for x in node.args], node.axis
+                )
+                replacements[node] = self._input(joined, node.shape)
                 continue
             source = self._array_of(node.args[0])
             if node.op is Op.RESHAPE:
@@ -169,6 +179,12 @@ class Planner:
     def _input(self, array: Any, shape: Shape) -> Node:
         self._inputs.append(array)
         return graph.array_input(len(self._inputs) - 1, Spec(shape, array.dtype))[0]
+
+
+def _is_for_dask(node: Node) -> bool:
+    """Dask joins many pieces as chunks, where a kernel would hold them all at once."""
+    is_known = all(isinstance(size, int) for size in node.shape)
+    return node.op is Op.CONCATENATE and len(node.args) > MOST_PIECES and is_known
 
 
 def _careful_across_chunks(roots: Sequence[Node], crossing: set[Node]) -> Sequence[Node]:

@@ -1,4 +1,4 @@
-"""`a[key] = value`: each element of `a` asks whether the subscript covers it, and where."""
+"""`a[key] = value`: slices and integers give an `update` node, and masks give a choice."""
 
 import operator
 from typing import Any
@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from foldry.abi.program import Failure
-from foldry.compiler import ir
-from foldry.compiler.ir import graph
+from foldry.compiler.ir import composites, graph
+from foldry.compiler.ir.graph import Source
+from foldry.compiler.ir.regions import Span
 from foldry.core import dtypes, sizes
-from foldry.core.dtypes import BOOL, FLOAT64, INT64, DType
+from foldry.core.dtypes import FLOAT64, DType
 from foldry.core.errors import unsupported
+from foldry.core.sizes import Size
 from foldry.frontend.numpy_ops import indexing
-from foldry.frontend.numpy_ops.indexing import clamp, counter, getitem, positions
+from foldry.frontend.numpy_ops.indexing import getitem, positions
 from foldry.frontend.numpy_ops.selection import Selection, is_mask, leading_mask, spread
 from foldry.frontend.numpy_ops.ufuncs import elementwise, fail_if_any
 from foldry.frontend.numpy_ops.views import broadcast_to, expand_dims
@@ -90,31 +92,35 @@ def _assign_part(target: Tracer, given: list[Any], new: Tracer) -> None:
     if all(item is Ellipsis or item == slice(None) for item in given):
         assign(target, values)
         return
-    excess = sizes.product(target.dims) * bool(values.dims) - indexing.MOST_GATHERED
-    target.recording.hand_over("assigning to part of a large array", excess)
-    covered, places, axes = ir.const(True, BOOL), [], iter(range(target.ndim))
-    for item in indexing.fill_ellipsis(given, target.ndim):
+    value = new if new.dtype == target.dtype else cast(new, target.dtype)
+    assign(target, _updated(Tracer(target.dtype, target.parts), given, value))
+
+
+def _updated(base: Tracer, given: list[Any], value: Tracer) -> Tracer:
+    """The value gets the base's axes, each running forwards, and stays as small as it is."""
+    items = indexing.fill_ellipsis(given, base.ndim)
+    rank = sum(item is None or isinstance(item, slice) for item in items)
+    own = iter((1,) * (rank - value.ndim) + value.dims)
+    region: list[Span] = []
+    shape: list[Size] = []
+    sources = []
+    for item in items:
+        axis = len(region)
         if item is None:
-            places.append(ir.const(0, INT64))
-            continue
-        axis = next(axes)
-        position = counter(target.dims, axis)
-        if item == slice(None):
-            places.append(position)
+            next(own)
+            sources.append(Source(None))
         elif isinstance(item, slice):
-            start, length, step = indexing.span(item, target.dims[axis])
-            offset = Tracer(INT64, (position - graph.size_value(start),))
-            (place,), (rest,) = (offset // step).parts, (offset % step).parts
-            covered &= ir.equal(rest, 0) & (place >= 0) & (place < graph.size_value(length))
-            places.append(clamp(place, length))
+            start, length, step = indexing.span(item, base.dims[axis])
+            region.append(Span(start + min(step, 0) * (length - 1), length, abs(step)))
+            shape.append(next(own))
+            sources.append(Source(axis) if step > 0 else Source(axis, shape[-1] - 1, -1))
         else:
-            checked, index = indexing.checked_index(
-                Tracer(INT64, (graph.broadcast_to(position, target.dims),)), axis, item
-            )
-            covered &= ir.equal(checked.parts[0], graph.size_value(index))
-    if values.dims:
-        values = Tracer(values.dtype, tuple(graph.gather(node, places) for node in values.parts))
-    assign(target, values, covered)
+            base, start = indexing.checked_index(base, axis, item)
+            region.append(Span(start, 1))
+            shape.append(1)
+    views = (graph.view(x, tuple(shape), sources[rank - value.ndim :]) for x in value.parts)
+    pairs = zip(base.parts, views, strict=True)
+    return Tracer(base.dtype, tuple(composites.update(x, tuple(region), y) for x, y in pairs))
 
 
 def _assign_one_a_row(target: Tracer, key: Any, new: Tracer) -> None:

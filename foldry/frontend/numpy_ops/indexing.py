@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from foldry.abi.program import Failure
 from foldry.compiler import ir
 from foldry.compiler.ir import Node, graph
-from foldry.compiler.ir.graph import Source
+from foldry.compiler.ir.graph import Source, clamp, counter
 from foldry.core import sizes
 from foldry.core.dtypes import BOOL, INT64
 from foldry.core.errors import unsupported
@@ -171,11 +171,6 @@ def span(item: slice, size: Size) -> tuple[Size, Size, int]:
     return low if step > 0 else high - 1, length, step
 
 
-def counter(shape: Shape, axis: int) -> Node:
-    """The index along `axis`, ready to broadcast to `shape`."""
-    return graph.position(tuple(n if i == axis else 1 for i, n in enumerate(shape)), [axis])
-
-
 def positions(shape: Shape, axis: int) -> Tracer:
     """`counter`, for NumPy's operations."""
     return Tracer(INT64, (counter(shape, axis),))
@@ -229,10 +224,6 @@ def _gather(x: Tracer, indices: list[Node], unchecked: Sequence[int]) -> Tracer:
 def _with_size(size: Size) -> str:
     """Leaves out a name, which may be one that the user never gave."""
     return f" for an axis with size {size}" if isinstance(size, int) else ""
-
-
-def clamp(index: Node, size: Size) -> Node:
-    return ir.maximum(ir.minimum(index, graph.size_value(size - 1)), 0)
 
 
 def can_assign(shape: Shape, given: list[Any]) -> bool:

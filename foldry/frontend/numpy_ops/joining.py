@@ -1,21 +1,17 @@
-"""Joining arrays: each element of the result selects among the pieces, by its position."""
+"""NumPy's ways to join arrays, which all become one `concatenate` node."""
 
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from foldry.abi.program import Failure
-from foldry.compiler import ir
-from foldry.compiler.ir import Node, graph
-from foldry.compiler.ir.reducers import pairwise
-from foldry.core import sizes
-from foldry.core.dtypes import BOOL, INT64
-from foldry.core.sizes import Size
+from foldry.compiler.ir import composites
+from foldry.core.dtypes import BOOL
 from foldry.frontend.numpy_ops.folding import cast_first
-from foldry.frontend.numpy_ops.indexing import MOST_GATHERED, along, clamp, counter
+from foldry.frontend.numpy_ops.indexing import along
 from foldry.frontend.numpy_ops.ufuncs import elementwise
 from foldry.frontend.numpy_ops.views import (
     at_least,
@@ -27,14 +23,11 @@ from foldry.frontend.numpy_ops.views import (
 )
 from foldry.frontend.tracing.aliasing import deliver
 from foldry.frontend.tracing.operands import UNSET, check_casting, common_type, lift, supported
-from foldry.frontend.tracing.tracer import Parts, Tracer, implements
+from foldry.frontend.tracing.tracer import Tracer, implements
 
 _EMPTY_PIECE = Failure("ValueError", "an array of a named size must not be empty to be joined")
-
-
-class _Piece(NamedTuple):
-    parts: Parts
-    end: Node
+# Each piece's offset sums the lengths before it, so past this many names numbers are cheaper.
+_MOST_NAMES = 16
 
 
 @implements(np.concatenate)
@@ -57,31 +50,12 @@ def _concatenate(
 
 
 def _join(arrays: Sequence[Tracer], axis: int) -> Tracer:
-    shape = resized(arrays[0].dims, axis, sum(x.dims[axis] for x in arrays))
-    # Each element of the result reads every piece that is not a broadcast.
-    reads = sum(sizes.product(x.dims) != 1 for x in arrays) * sizes.product(shape)
-    arrays[0].recording.hand_over("joining large arrays", reads - MOST_GATHERED)
-    indices = [counter(shape, other) for other in range(len(shape))]
-    position = indices[axis]
-    pieces = []
-    start: Size = 0
-    for number, x in enumerate(arrays, 1):
-        length = x.dims[axis]
-        parts = required(x, length - 1, _EMPTY_PIECE).parts
-        if length != 1:  # or else it broadcasts
-            indices[axis] = clamp(position - graph.size_value(start), length)
-            parts = tuple(graph.gather(part, indices) for part in parts)
-        start += length
-        # The bounds in a stack follow from the code alone, and need not be launch arguments.
-        end = ir.const(number, INT64) if start == number else graph.size_value(start)
-        pieces.append(_Piece(parts, end))
-
-    def choose(first: _Piece, second: _Piece) -> _Piece:
-        pairs = zip(first.parts, second.parts, strict=True)
-        return _Piece(tuple(ir.select(position < first.end, *pair) for pair in pairs), second.end)
-
-    joined = pairwise(pieces, choose).parts
-    return Tracer(arrays[0].dtype, tuple(graph.broadcast_to(part, shape) for part in joined))
+    named = {x.dims[axis] for x in arrays if not isinstance(x.dims[axis], int)}
+    if len(named) > _MOST_NAMES:
+        arrays[0].recording.reveal(named.pop())
+    pieces = (required(x, x.dims[axis] - 1, _EMPTY_PIECE).parts for x in arrays)
+    joined = (composites.concatenate(parts, axis) for parts in zip(*pieces, strict=True))
+    return Tracer(arrays[0].dtype, tuple(joined))
 
 
 @implements(np.stack)

@@ -11,15 +11,14 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from foldry.abi.program import Failure
 from foldry.compiler import ir
 from foldry.compiler.ir import graph
+from foldry.compiler.ir.graph import clamp, counter
 from foldry.core import sizes
 from foldry.core.dtypes import BOOL, INT64
 from foldry.core.errors import unsupported
-from foldry.core.sizes import Size
+from foldry.core.sizes import Size, is_natural
 from foldry.frontend.numpy_ops.conveniences import NEGATIVE_SIZE, where
 from foldry.frontend.numpy_ops.indexing import (
     along,
-    clamp,
-    counter,
     positions,
     size_tracer,
     with_axis,
@@ -37,7 +36,6 @@ from foldry.frontend.numpy_ops.views import (
     resized,
 )
 from foldry.frontend.tracing.operands import cast, common_type, holds_tracer, lift, operand
-from foldry.frontend.tracing.recording import is_natural
 from foldry.frontend.tracing.scalars import as_shape, shown
 from foldry.frontend.tracing.tracer import Tracer, implements
 

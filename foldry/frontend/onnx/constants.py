@@ -11,10 +11,9 @@ from foldry.compiler.ir import reference
 from foldry.core import sizes
 from foldry.core.dtypes import BOOL, INT32, INT64
 from foldry.core.errors import unsupported
-from foldry.core.sizes import Size
+from foldry.core.sizes import Size, is_natural
 from foldry.frontend.api.trace import trace
 from foldry.frontend.onnx.values import Formulas, Known, Value, from_sizes, items_of, traced
-from foldry.frontend.tracing.recording import is_natural
 
 LARGEST = 1 << 24  # elements of one tensor on the way to a shape or to axes
 _BRIEF = 32

@@ -10,13 +10,15 @@ import numpy as np
 
 from foldry.abi.program import Interface
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, Op, graph
+from foldry.compiler.fusion import assembling
+from foldry.compiler.ir import Node, Op, composites, graph
 from foldry.compiler.ir.graph import Graph, Output
 from foldry.core import trees
 from foldry.core.errors import unsupported
 from foldry.core.spec import Spec
 from foldry.core.trees import Branch, Fixed, Structure
 from foldry.frontend.numpy_ops import library  # noqa: F401  (it registers what tracers can do)
+from foldry.frontend.numpy_ops.indexing import MOST_GATHERED
 from foldry.frontend.tracing.layouts import memory_order
 from foldry.frontend.tracing.operands import from_input, lift, stored
 from foldry.frontend.tracing.recording import MAX_NODES, Recording, Retrace, too_large
@@ -28,6 +30,7 @@ from foldry.runtime import arrays
 _CONSTANTS = (type(None), int, float, complex, str, bytes, np.dtype, type)
 # A run may reveal only one more number whose value it needs. After this many, it is given them all.
 PATIENT_RUNS = 8
+GATHERING_PIECES = "reading a large array that is joined from pieces, or has parts assigned"
 
 
 class Captured(NamedTuple):
@@ -110,6 +113,9 @@ def _finished(recording: Recording, name: str, arguments: Structure, result: Any
         raise too_large()
     if not recording.checks.issubset(nodes):
         recording.hand_over("an operation that may raise, whose values are not used")
+    if any(map(composites.is_composite, nodes)):
+        gathered = assembling.gathered_elements(traced.roots, are_results=True)
+        recording.hand_over(GATHERING_PIECES, gathered - MOST_GATHERED)
     traced = _with_constants(traced, {n: recording.numbers[n] for n in recording.needed_inputs})
     return Captured(traced, recording, tuple(map(conversion, tracers)))
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Node, Op
+from foldry.compiler.ir import Node, Op, composites
 from foldry.core.dtypes import DType
 from foldry.core.sizes import Shape
 
@@ -53,6 +53,9 @@ def memory_order(root: Node, inputs: Mapping[int, Order]) -> Order:
             found[node] = long
         elif len(given) < len(node.args) or node.op is Op.GATHER:
             found[node] = None
+        elif node.op in composites.PIECEWISE:
+            # The first piece that a kernel writes sets the layout, and any may be the first.
+            found[node] = long if all(axes == sorted(axes) for _, axes in given) else None
         elif node.op is Op.VIEW:
             found[node] = [to for axis in given[0][1] if (to := node.sources[axis].axis) in long]
         elif node.op is Op.RESHAPE:

@@ -13,7 +13,7 @@ from foldry.compiler import ir
 from foldry.compiler.ir import Node, Op, graph
 from foldry.core import sizes
 from foldry.core.errors import UnsupportedError, unsupported, users_line
-from foldry.core.sizes import Size
+from foldry.core.sizes import Size, is_natural
 from foldry.frontend.tracing.layouts import Order, order_of
 from foldry.runtime.arrays import is_lazy, is_tensor, spec_of
 
@@ -139,11 +139,6 @@ class _HiddenSizes(dict[str, Size]):
 
     def __missing__(self, name: str) -> Size:
         return sizes.symbol(name) + _SMALLEST_HIDDEN_SIZE
-
-
-def is_natural(size: Size) -> bool:
-    """Whether the size is certain not to be negative."""
-    return sizes.maximum(size, 0) == size
 
 
 def _watch(array: Any) -> Callable[[], bool] | None:

@@ -12,10 +12,9 @@ from foldry.compiler.ir import Node, Op, graph
 from foldry.core import sizes
 from foldry.core.dtypes import FLOAT64, INT64, DType
 from foldry.core.errors import unsupported
-from foldry.core.sizes import Shape, Size
+from foldry.core.sizes import Shape, Size, is_natural
 from foldry.frontend.tracing import recording
 from foldry.frontend.tracing.operands import PYTHON_NUMBERS, promote, type_of, working
-from foldry.frontend.tracing.recording import is_natural
 from foldry.frontend.tracing.tracer import Tracer
 
 # Python's floats and NumPy's agree on these, wherever Python's give a float at all.

@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from foldry.compiler import ir
-from foldry.compiler.ir import Op
+from foldry.compiler.fusion import assembling
+from foldry.compiler.ir import Op, composites
+from foldry.core import sizes
 from foldry.core.dtypes import BOOL
 from foldry.core.errors import UnsupportedError, raise_if_signalled
+from foldry.frontend.numpy_ops.indexing import MOST_GATHERED
 from foldry.frontend.numpy_ops.selection import Selection
 from foldry.frontend.numpy_ops.stand_ins import traced_form
 from foldry.frontend.tracing.aliasing import as_array
-from foldry.frontend.tracing.capturing import argument, check_layout
+from foldry.frontend.tracing.capturing import GATHERING_PIECES, argument, check_layout
 from foldry.frontend.tracing.layouts import Kind, memory_order
 from foldry.frontend.tracing.recording import Recording, Retrace
 from foldry.frontend.tracing.rewriting import OPERATIONS
@@ -25,7 +28,7 @@ from foldry.frontend.tracing.tracer import TO_NUMBER, Tracer
 
 # A template is `HOLE`, `(None, value, ...)`, or `(tuple, *templates)` and likewise for a slice.
 HOLE: Any = "operand"
-_COMPUTING = ir.ELEMENTWISE | {Op.REDUCE, Op.GATHER}
+_COMPUTING = ir.ELEMENTWISE | {Op.REDUCE, Op.GATHER, *composites.PIECEWISE}
 _MOST_PASSES, _FUNCTION_PASSES = 4, 5  # that NumPy makes for a call, and that `exp` is worth
 _ONE_PASS = {
     "sum", "prod", "mean", "average", "max", "min", "amax", "amin", "nanmax", "nanmin", "argmax",
@@ -119,6 +122,8 @@ def _described(step: Step, result: Any, operands: list[Any]) -> Outcome:
         if cause != TO_NUMBER:  # for which the graph raises, and NumPy then takes over
             return Outcome(cause=cause, only_reads=step.written is None)
     nodes = ir.walk(x.parts)
+    if cause := _why_numpy_copies(x, nodes):
+        return Outcome(cause=cause, only_reads=step.written is None)
     work = [n.args[0] if n.op is Op.REDUCE else n for n in nodes if n.op in _COMPUTING]
     viewed = next((n for n, y in enumerate(operands) if y is result or _shares_memory(x, y)), None)
     work = work or [x.parts[0]]  # a copy
@@ -135,6 +140,18 @@ def _described(step: Step, result: Any, operands: list[Any]) -> Outcome:
         size=max(map(_count, work)),
         traffic=0 if is_free else _numpys_traffic(step.fn, work, x, operands),
     )
+
+
+def _why_numpy_copies(x: Tracer, nodes: list[ir.Node]) -> str:
+    """One step cannot see what will read its pieces, so it assumes the worst."""
+    for node in filter(composites.is_composite, nodes):
+        is_large = _count(node) > MOST_GATHERED
+        if node.op is Op.UPDATE and is_large and not composites.is_uniform(node.args[1]):
+            return "assigning to part of a large array"  # NumPy does not copy the rest of it.
+        if is_large:
+            gathered = assembling.gathered_elements(x.parts, are_results=False)
+            return GATHERING_PIECES if sizes.evaluate(gathered, {}) > MOST_GATHERED else ""
+    return ""
 
 
 def _count(node: ir.Node) -> int:

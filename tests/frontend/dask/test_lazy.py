@@ -103,6 +103,12 @@ def test_dependent_stages_do_not_hold_chunks_for_a_second_pass(x, fn):
     assert len(layers.dependents[lazy.name]) == 1
 
 
+def overwritten(y, x):
+    y[10:90:2, 3] = x[:40, 0]
+    y[-1] = 7
+    return y
+
+
 PROGRAMS = {
     "softmax across chunks": lambda x: np.exp(x - x.max(0)) / np.exp(x - x.max(0)).sum(0),
     "other axes": lambda x: (x - x.mean(0)).max(1),
@@ -111,6 +117,9 @@ PROGRAMS = {
     "reshaped": lambda x: x.reshape(10, 10, 70).sum(1),
     "reshaped unevenly": lambda x: x.reshape(70, 100).sum(1),
     "stacked": lambda x: np.stack([x.sum(0), x.max(0)]),
+    "many pieces": lambda x: np.concatenate([x[i : i + 4] * i for i in range(18)]).max(0),
+    "many sums": lambda x: np.stack([x[i].sum() for i in range(17)] + [0.5]),
+    "assigned": lambda x: overwritten(x * 2, x).sum(0),
     "complex": lambda x: (x * (1 + 2j)).sum(0),
     "constant": lambda x: np.ones_like(x, shape=3),
 }
