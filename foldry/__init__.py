@@ -10,6 +10,7 @@ if platform.system() != "Linux" or platform.machine() not in ("x86_64", "aarch64
     )
 
 from foldry.compiler.ir.graph import Graph as Graph
+from foldry.core.errors import ScheduleError as ScheduleError
 from foldry.core.errors import UnsupportedError as UnsupportedError
 from foldry.core.spec import Spec as Spec
 from foldry.frontend.api.eager import function as _eager
@@ -25,9 +26,10 @@ from foldry.runtime.module import Module as Module
 from foldry.runtime.saved.saving import load as load
 from foldry.schedules.cpu.preset import CpuSchedule as CpuSchedule
 from foldry.schedules.cuda.preset import CudaSchedule as CudaSchedule
+from foldry.schedules.schedule import Schedule as Schedule
 
 _ON_DEMAND = {
-    "tune": "foldry.tuning.tuner",
+    "tune": "foldry.frontend.api.tune",
     "export_c": "foldry.export.c",
     "from_onnx": "foldry.frontend.onnx",
 }

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from foldry.abi.geometry import Geometry
 from foldry.abi.indexing import extent_formulas
-from foldry.abi.program import Step
+from foldry.abi.program import Program, Step
 from foldry.abi.selection import any_layout, general_specialisation, magnitudes
 from foldry.abi.variant import Binary, Specialisation
 from foldry.compiler import ir
@@ -18,21 +18,21 @@ from foldry.compiler.fusion.grouping import Fused, fuse
 from foldry.compiler.ir import Op
 from foldry.compiler.ir.graph import Graph
 from foldry.compiler.ir.kernel import Kernel, stages
-from foldry.core.errors import unsupported
+from foldry.core.errors import ScheduleError, unsupported
 from foldry.runtime import cache, debug
 from foldry.runtime.module import Module
 from foldry.runtime.plan import make_plan
 from foldry.runtime.saved import samples
 from foldry.runtime.saved.portable import PortableKernel, PortableVariant
-from foldry.schedules import records
+from foldry.schedules import printing, records
+from foldry.schedules.schedule import Schedule
 from foldry.targets.names import resolve
 from foldry.targets.target import Target
 
 TYPICAL_SIZE = 1024  # stands in for a named size until a call gives the real one
 
-Choice: TypeAlias = tuple[
-    Specialisation, Any
-]  # with the schedule, all that one variant is compiled from
+Choice: TypeAlias = tuple[Specialisation, Any]  # With its schedule, this is all that a variant is.
+Call: TypeAlias = tuple[Graph, Target, Sequence[Any]]  # The last is all its inputs, adopted.
 
 # One compile at a time: threads that want the same kernel then make it once, and a fork cannot
 # leave the child with TVM half way through one.
@@ -66,33 +66,40 @@ def lazy_module(graph: Graph, target: Target, schedule: Any = None) -> Module:
     program, fused = fuse(target.adapted(graph))
     pinned = schedule if isinstance(schedule, list | tuple) else [schedule] * len(fused)
     if len(pinned) != len(fused):
-        raise ValueError(
+        raise ScheduleError(
             f"the graph has {len(fused)} kernels, but {len(pinned)} schedules were given"
         )
     for each in pinned:
-        if each is not None and not isinstance(each, target.schedule_type):
-            raise TypeError(
-                f"{target.device.name} takes a {target.schedule_type.__name__}, not {each!r}"
-            )
+        if not isinstance(each, Schedule | target.preset | None):
+            kinds = f"a {target.preset.__name__} or a Schedule"
+            raise _NoScheduleError(f"{target.device.name} takes {kinds}, not {each!r}")
     kernels = [
-        FusedKernel(group, step, target, each)
-        for group, step, each in zip(fused, program.steps, pinned, strict=True)
+        FusedKernel(group, program, number, target, each)
+        for number, (group, each) in enumerate(zip(fused, pinned, strict=True))
     ]
     return Module(program, kernels, target.device, graph.captured)
+
+
+class _NoScheduleError(ScheduleError, TypeError):
+    """It is a `ScheduleError` too, so that `jit` does not answer it by running the function."""
 
 
 class FusedKernel:
     """One fused group, which compiles a variant for each kind of layout that it meets."""
 
-    def __init__(self, fused: Fused, step: Step, target: Target, pinned: Any) -> None:
+    def __init__(
+        self, fused: Fused, program: Program, number: int, target: Target, pinned: Any
+    ) -> None:
         self.kernel, self.notes = fused
-        self.step, self.target, self.pinned = step, target, pinned
+        self.program, self.number, self.target, self.pinned = program, number, target, pinned
         self.variants: dict[Choice, Binary] = {}
         self.met: dict[Choice, Geometry] = {}  # the latest loops that each variant was taken for
         self.schedule: Any = None
         self.geometry: Geometry | None = None
 
     def select(self, geometry: Geometry) -> tuple[Binary, Any]:
+        if isinstance(self.pinned, Schedule) and not self.variants:
+            self._refuse_illegal_steps(geometry)
         choice = self.choose(geometry)
         if choice not in self.variants:
             self.variants[choice] = self._binary(choice)
@@ -100,13 +107,23 @@ class FusedKernel:
         self.met[choice] = geometry
         return self.variants[choice], choice[1]
 
+    def _refuse_illegal_steps(self, geometry: Geometry) -> None:
+        """Only the first loops refuse. Later ones may have merged, and then do without a step."""
+        for change in self.target.fit(self.kernel, geometry, self.pinned).changes:
+            if change.is_illegal:
+                where = f"kernel {self.number} ({self.summary}; {self._describe(geometry)})"
+                raise ScheduleError(f"{change.before} is illegal in {where}: {change.reason}")
+
     def choose(self, geometry: Geometry) -> Choice:
         """By the pinned schedule, or else the tuned one, or else the target's rule."""
-        wanted = self.pinned
+        target, wanted = self.target, self.pinned
         if wanted is None and os.path.isdir(records.folder()):
-            wanted = records.find(self.record_key(geometry), self.target.schedule_type)
-        schedule = self.target.schedule(self.kernel, geometry, wanted)
-        return self.target.specialisation(self.kernel, geometry, schedule), schedule
+            wanted = records.find(self.record_key(geometry), target.preset)
+        if wanted is None:
+            schedule = target.default(self.kernel, geometry)
+        else:
+            schedule = target.fit(self.kernel, geometry, wanted).schedule
+        return target.specialisation(self.kernel, geometry, schedule), schedule
 
     def record_key(self, geometry: Geometry) -> records.Key:
         return records.key(self.target.device.name, self.target.machine(), self.kernel, geometry)
@@ -136,9 +153,7 @@ class FusedKernel:
 
     @property
     def source(self) -> str:
-        keys = [
-            (self.kernel, specialisation, schedule) for specialisation, schedule in self.variants
-        ]
+        keys = [(self.kernel, *choice) for choice in self.variants]
         with compiling(self.target):
             return "\n".join(self.target.source(_symbol(self.target, *key), *key) for key in keys)
 
@@ -153,12 +168,32 @@ class FusedKernel:
         nested = [n.reducer.name for n in nodes if n.op is Op.REDUCE and n.role > 1]
         return ", then ".join(steps) + "".join(f", over a nested {n}" for n in _counted(nested))
 
+    @property
+    def steps(self) -> Schedule:
+        return self.target.steps(self.kernel, self._planned(), self.schedule)
+
+    @property
+    def loops(self) -> str:
+        geometry, step = self._planned(), self.program.steps[self.number]
+        assumed = self.target.specialisation(self.kernel, geometry, self.schedule)
+        trees = self.target.trees(self.kernel, assumed, self.schedule)
+        return printing.text(trees, printing.names_in(self.program, step, geometry))
+
     def explain(self) -> str:
         lines = [self.summary]
-        if self.geometry is not None:
-            loops = self.geometry.describe(extent_formulas(self.step, self.geometry))
-            lines += [f"loops: {loops}", f"schedule: {self.schedule}"]
+        if (geometry := self.geometry) is not None:
+            lines += [f"loops: {self._describe(geometry)}", f"schedule: {self.schedule}"]
+            if self.pinned is not None:
+                lines += map(str, self.target.fit(self.kernel, geometry, self.pinned).changes)
         return "\n  ".join([*lines, *self.notes])
+
+    def _planned(self) -> Geometry:
+        if self.geometry is None:
+            raise ValueError("the kernel has no loops yet, since no call has given it any elements")
+        return self.geometry
+
+    def _describe(self, geometry: Geometry) -> str:
+        return geometry.describe(extent_formulas(self.program.steps[self.number], geometry))
 
     def _binary(self, choice: Choice) -> Binary:
         with compiling(self.target):

@@ -27,6 +27,7 @@ class Specialisation(NamedTuple):
     gathered: int
     compact: bool  # the geometry's reach is under COMPACT_REACH
     split: int | None  # the reduced loop that is cut into chunks
+    widths: tuple[int, ...] = ()  # On a GPU, each operand is aligned to this many elements.
 
 
 def address_name(operand: int) -> str:

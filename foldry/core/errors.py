@@ -22,6 +22,10 @@ class UnsupportedError(NotImplementedError):
     cause = place = ""
 
 
+class ScheduleError(ValueError):
+    """A step of a schedule that is illegal for a kernel."""
+
+
 def package_of(x: Any) -> str:
     """The top-level package that a function, a class or a frame belongs to."""
     owner = getattr(x, "__objclass__", x)

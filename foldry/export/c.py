@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,10 @@ from foldry.runtime.native.stacks import with_large_stack
 from foldry.targets.cpu.target import CpuTarget
 from foldry.targets.names import resolve
 
+# Exported code allocates nothing, so it cannot move to a larger stack as the runtime does. A call
+# takes at most 64 KiB of the engine's, of which this leaves 8 for spills and for the glue.
+_STACK_BYTES, _STATE_BYTES = 56 * 2**10, 2**15
+
 
 def export_c(
     graphs: Graph | Mapping[str, Graph], path: str | os.PathLike[str], target: str = "cpu"
@@ -32,6 +37,8 @@ def export_c(
     resolved, path = resolve(target), Path(path)
     if not isinstance(resolved, CpuTarget):
         raise ValueError(f"the C export is for CPUs, not for {target}: use Module.save")
+    limits = replace(resolved.limits, stack_bytes=_STACK_BYTES, state_bytes=_STATE_BYTES)
+    resolved = CpuTarget(replace(resolved.cpu, limits=limits))
     if path.suffix != ".o":
         raise ValueError(f"the object file's name must end in .o, and {path} does not")
     if isinstance(graphs, Graph):

@@ -6,26 +6,19 @@ are worked out here, each with the conditions under which it is right.
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from foldry.abi import indexing, selection, variant
 from foldry.abi.geometry import Geometry, Loop, loop_form
 from foldry.abi.program import Access, Program, Role, Step
 from foldry.abi.variant import Specialisation
-from foldry.compiler.ir.kernel import stages
-from foldry.compiler.ir.nest import Nest
-from foldry.compiler.passes.accumulation import total_types
 from foldry.core import sizes
 from foldry.core.sizes import Size
 from foldry.core.spec import Spec
 from foldry.pipeline import FusedKernel
 from foldry.runtime.saved import samples
-from foldry.schedules.cpu.preset import CpuSchedule, passes
+from foldry.schedules.fitting import Steps
 
-# A call takes at most 64 KiB of the engine's stack. This leaves 8 for spills and for the glue.
-_ARRAY_BYTES = 56 * 2**10
-_STRIP_BYTES = 2**15  # of those, for the states of a strip
 _WORTH_A_VARIANT = 2**15  # elements; smaller calls borrow the code of larger ones
 
 
@@ -34,7 +27,7 @@ class Case(NamedTuple):
 
     form: Geometry  # with a formula wherever a Geometry has a number
     specialisation: Specialisation
-    schedule: CpuSchedule
+    schedule: Steps
     margins: tuple[Size, ...]  # it is right where none of these is negative
 
 
@@ -63,8 +56,7 @@ def cases(program: Program, step: Step, kernel: FusedKernel) -> dict[Case, list[
 
 def _case(kernel: FusedKernel, form: Geometry, named: Mapping[str, int]) -> Case:
     geometry = _evaluated(form, named)
-    schedule = _for_a_small_stack(kernel.choose(geometry)[1], kernel, geometry)
-    specialisation = kernel.target.specialisation(kernel.kernel, geometry, schedule)
+    specialisation, schedule = kernel.choose(geometry)
     if not named:
         return Case(form, specialisation, schedule, ())
     specialisation = specialisation._replace(compact=False)  # one variant then serves every size
@@ -76,26 +68,6 @@ def _case(kernel: FusedKernel, form: Geometry, named: Mapping[str, int]) -> Case
     ]
     open_ones = (margin for margin in margins if not isinstance(margin, int))
     return Case(form, specialisation, schedule, tuple(dict.fromkeys(open_ones)))
-
-
-def _for_a_small_stack(schedule: CpuSchedule, kernel: FusedKernel, loops: Geometry) -> CpuSchedule:
-    """Exported code allocates nothing, so it cannot move to a larger stack as the runtime does."""
-    strip, scratch = schedule.strip, _ARRAY_BYTES
-    if strip > 1:
-        specialisation = kernel.target.specialisation(kernel.kernel, loops, schedule)
-        nests = passes(kernel.kernel, specialisation, schedule).nests
-        state = max(_state_bytes(nest) for nest, _ in nests) * schedule.lanes or 1
-        strip = min(strip, max(_STRIP_BYTES // state, 1))
-        scratch -= min(strip * state, _STRIP_BYTES)
-    smaller = replace(schedule, strip=strip, scratch=min(schedule.scratch, scratch))
-    fitted: CpuSchedule = kernel.target.schedule(kernel.kernel, loops, smaller)
-    return fitted
-
-
-def _state_bytes(nest: Nest) -> int:
-    """For one lane: each fold has a wide state, and may have a narrow one that is no larger."""
-    folds = (fold for stage in stages(nest.values) for fold in stage)
-    return 2 * sum(dtype.itemsize for fold in folds for dtype in total_types(fold))
 
 
 def _dense_loops(step: Step, specs: list[Spec]) -> Geometry:

@@ -21,9 +21,10 @@ class Profile:
     lane_bytes: int  # the type size that should fill a vector
     streams: int  # operands read or written for each element
     stages: int
-    merged_stages: int  # after streaming has merged what it can
-    maps: bool  # whether it stores something for each element of a row
-    state_bytes: int  # of all its stages, for one row
+    merged_stages: int  # after those that can have merged into one pass
+    mapped: int  # how many values it stores for each element of a row
+    state_bytes: int  # of all its stages, for one row, after they have merged
+    unmerged_state_bytes: int  # or before, if that is more
     fields: int  # in the states of its widest stage
     kept_rows: int  # how many rows of costly values residency would keep
     kept_itemsize: int  # of the widest of those
@@ -31,6 +32,10 @@ class Profile:
     stops_early: bool
     search_bytes: int  # `lane_bytes` for a search, which has one index a tile
     size: int  # instructions in the code for one element, with those that run once a row
+
+    @property
+    def maps(self) -> bool:
+        return self.mapped > 0
 
     @property
     def cost(self) -> int:
@@ -66,7 +71,6 @@ def profile(kernel: Kernel) -> Profile:
     ]
     loads = [node for node in hot if node.op is Op.LOAD]
     merged = stages(one_pass.merge_stages(kernel.values)) if len(passes) > 1 else passes
-    states = [dtype for folds in merged for fold in folds for dtype in total_types(fold)]
     kept = residency.worth_keeping(kernel.stores, _varies)
     return Profile(
         instructions=instructions(hot + folds),
@@ -75,8 +79,9 @@ def profile(kernel: Kernel) -> Profile:
         streams=len(loads) + len(mapped),
         stages=len(passes),
         merged_stages=len(merged),
-        maps=any(store.per_element for store in kernel.stores),
-        state_bytes=sum(dtype.itemsize for dtype in states),
+        mapped=sum(store.per_element for store in kernel.stores),
+        state_bytes=_state_bytes(merged),
+        unmerged_state_bytes=max(_state_bytes(merged), _state_bytes(passes)),
         fields=max((sum(len(fold.args) for fold in folds) for folds in passes), default=0),
         kept_rows=len(kept),
         kept_itemsize=max((node.dtype.itemsize for node in kept), default=1),
@@ -85,6 +90,10 @@ def profile(kernel: Kernel) -> Profile:
         search_bytes=_lane_bytes([node for node in hot if node.op is not Op.POSITION]),
         size=instructions(ir.walk(kernel.values)),
     )
+
+
+def _state_bytes(passes: list[list[Node]]) -> int:
+    return sum(dtype.itemsize for folds in passes for fold in folds for dtype in total_types(fold))
 
 
 def _lane_bytes(hot: list[Node]) -> int:

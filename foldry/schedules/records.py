@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from foldry.abi.geometry import SHORT, Geometry
 from foldry.compiler.ir.kernel import Kernel
 from foldry.runtime import cache, files
+from foldry.schedules.schedule import Schedule, decode, encode
 
-VERSION = 1
+VERSION = 2  # It adds "steps", which stand in place of the "schedule" of a preset.
 
 
 class Key(NamedTuple):
@@ -54,10 +55,10 @@ def bucket(geometry: Geometry) -> str:
     )
 
 
-def find(key: Key, schedule_type: type) -> Any:
+def find(key: Key, preset: type) -> Any:
     """The recorded schedule, or None. A record that cannot be used costs only its speed."""
     try:
-        return read(key.path, schedule_type)
+        return read(key.path, preset)
     except FileNotFoundError:
         return None
     except (OSError, LookupError, TypeError, ValueError) as error:
@@ -65,25 +66,31 @@ def find(key: Key, schedule_type: type) -> Any:
         return None
 
 
-def read(path: Path, schedule_type: type) -> Any:
+def read(path: Path, preset: type) -> Any:
     record = json.loads(path.read_bytes())
     if record["version"] > VERSION:
         raise ValueError(f"it has format {record['version']}, and this foldry reads {VERSION}")
-    defaults = {field.name: field.default for field in dataclasses.fields(schedule_type)}
+    if "steps" in record:
+        return decode(record["steps"])
+    defaults = {field.name: field.default for field in dataclasses.fields(preset)}
     fields = {name: _frozen(value) for name, value in dict(record["schedule"]).items()}
     for name, value in fields.items():
         if name not in defaults:
-            raise ValueError(f"a {schedule_type.__name__} has no field {name!r}")
+            raise ValueError(f"a {preset.__name__} has no field {name!r}")
         kind = type(defaults[name])
         is_flag = kind is bool and type(value) is int  # a rule may leave 0 for False
         if kind in (bool, int, str, tuple) and type(value) is not kind and not is_flag:
             raise TypeError(f"{name} must be like {defaults[name]!r}, not {value!r}")
-    return schedule_type(**fields)
+    return preset(**fields)
 
 
 def write(key: Key, schedule: Any, about: dict[str, Any]) -> None:
     """`about` is for people who read the file."""
-    record = {"version": VERSION, **key._asdict(), "schedule": dataclasses.asdict(schedule)}
+    record = {"version": VERSION, **key._asdict()}
+    if isinstance(schedule, Schedule):
+        record["steps"] = encode(schedule)
+    else:
+        record["schedule"] = dataclasses.asdict(schedule)
     folder().mkdir(parents=True, exist_ok=True)
     files.write(key.path, json.dumps(record | about, indent=2).encode(), b"\n")
 

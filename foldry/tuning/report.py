@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from tabulate import tabulate
 
+from foldry.schedules.schedule import Schedule
 from foldry.targets.target import Target
 
 Outcome: TypeAlias = Literal["default", "kept", "timed", "too slow", "wrong result", "failed"]
@@ -17,13 +18,13 @@ class Trial:
     schedule: Any
     outcome: Outcome
     seconds: float | None = None  # of the whole module, with this schedule for that kernel
+    traffic: int = 0  # the module's bytes, if each kernel moves each of its operands once
 
 
 @dataclass
 class Report:
     name: str
     target: Target
-    traffic: int  # bytes, if each kernel moves each of its operands once
     trials: list[Trial] = field(default_factory=list)
     speedup: float = 1.0  # from timing the kept schedules in turn with the default ones
 
@@ -62,7 +63,7 @@ class Report:
             }
             if shown:
                 axes.plot(list(shown), list(shown.values()), mark, markersize=9, label=outcome)
-        limit = self.target.bandwidth(self.traffic) / 1e9
+        limit = self.target.bandwidth(max((t.traffic for t in self.trials), default=0)) / 1e9
         axes.axhline(limit, color="C3", linestyle="--", label=f"memory limit, {limit:.0f} GB/s")
         axes.set_title(f"{self.name} on {self.target.device.name}", parse_math=False)
         axes.set(xlabel="trial", ylabel="GB/s", ylim=(0, None))
@@ -71,9 +72,15 @@ class Report:
         return figure
 
     def _speed(self, trial: Trial) -> float | None:
-        return self.traffic / trial.seconds / 1e9 if trial.seconds else None
+        return trial.traffic / trial.seconds / 1e9 if trial.seconds else None
 
 
 def changes(default: Any, schedule: Any) -> str:
+    """The steps that were added and removed, or the fields of a preset that differ."""
+    if isinstance(schedule, Schedule):
+        added = [f"+{step}" for step in schedule.steps if step not in default.steps]
+        return " ".join(
+            added + [f"-{step}" for step in default.steps if step not in schedule.steps]
+        )
     before, after = dataclasses.asdict(default), dataclasses.asdict(schedule)
     return ", ".join(f"{name}={value!r}" for name, value in after.items() if value != before[name])

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -12,14 +12,13 @@ from foldry import pipeline
 from foldry.abi.geometry import Geometry
 from foldry.compiler.ir.graph import Graph
 from foldry.core import trees
-from foldry.pipeline import FusedKernel
+from foldry.pipeline import Call, FusedKernel
 from foldry.runtime import arrays, dispatch
 from foldry.runtime.module import Module
 from foldry.runtime.plan import Plan, make_plan
 from foldry.runtime.saved import samples
 from foldry.schedules import records
 from foldry.targets.names import resolve
-from foldry.targets.target import Target
 from foldry.tuning import checking
 from foldry.tuning.report import Report, Trial
 from foldry.tuning.search import Search, Timer
@@ -36,35 +35,49 @@ class TunedModule(Module):
 def tune(
     graph: Graph, /, *args: Any, target: str | None = None, seconds: float = 10.0, **kwargs: Any
 ) -> TunedModule:
-    """Search for up to `seconds` for the fastest schedules on these arguments of the graph.
-
-    What wins is recorded, on Ctrl-C too, and every later call with similar sizes on this machine
-    uses it. `target` defaults to where the arrays are. The trials are in the result's `tuning`.
-    """
-    if not 0 <= seconds < math.inf:
-        raise ValueError(f"seconds must be a finite number from 0 up, not {seconds}")
-    deadline = time.monotonic() + seconds
+    """`foldry.tune`, for a graph."""
+    deadline = deadline_after(seconds)
     leaves, _ = trees.flatten((args, kwargs), arrays.is_leaf)
     on_gpu = any(type(arrays.adopt(x)) is arrays.DeviceArray for x in leaves)
     resolved = resolve(target or ("cuda" if on_gpu else "cpu"))
-    session = _Session(pipeline.lazy_module(graph, resolved), resolved, args, kwargs)
+    module = pipeline.lazy_module(graph, resolved)
+    examples = [*module.inputs_of(args, kwargs), *map(arrays.adopt, module.captured)]
+    report = tune_calls(graph.interface.name, [(graph, resolved, examples)], deadline)
+    module.plan(examples)
+    return TunedModule(module, report)
+
+
+def deadline_after(seconds: float) -> float:
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"seconds must be a finite number from 0 up, not {seconds}")
+    return time.monotonic() + seconds
+
+
+def tune_calls(name: str, calls: Sequence[Call], deadline: float) -> Report:
+    """The graphs share the time by the bytes that they move. Their kernels are numbered in turn."""
+    report, sessions = Report(name, calls[0][1]), list[_Session]()
+    for call in calls:
+        sessions.append(_Session(call, report, first=sum(len(x.kernels) for x in sessions)))
     try:
-        session.run(deadline)
+        for number, session in enumerate(sessions):
+            share = (session.total + 1) / sum(each.total + 1 for each in sessions[number:])
+            now = time.monotonic()
+            session.run(now + (deadline - now) * share)
     finally:
         dispatch.forget_launches()
-    module = TunedModule(pipeline.lazy_module(graph, resolved), session.report)
-    make_plan(module.program, module.kernels, session.layouts)
-    return module
+    if before := sum(session.seconds for session in sessions):
+        report.speedup = before / sum(session.seconds / session.speedup for session in sessions)
+    return report
 
 
 class _Session:
     """Tunes a module's kernels one after another. Each trial runs and times the whole module."""
 
-    def __init__(
-        self, module: Module, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        self.program, self.target = module.program, target
-        self.examples = [*module.inputs_of(args, kwargs), *map(arrays.adopt, module.captured)]
+    def __init__(self, call: Call, report: Report, first: int) -> None:
+        graph, target, self.examples = call
+        module = pipeline.lazy_module(graph, target)
+        self.program, self.target, self.report, self.first = module.program, target, report, first
+        self.seconds, self.speedup = 0.0, 1.0  # The first is that of the default schedules.
         self.kernels = [kernel for kernel in module.kernels if isinstance(kernel, FusedKernel)]
         self.layouts = list(map(arrays.layout_of, self.examples))
         # Kernels that would share a record are tuned as one. An empty one has no loops.
@@ -73,13 +86,14 @@ class _Session:
         for number, seen in enumerate(samples.geometries(self.program, [self.layouts])):
             for geometry in seen:
                 kernel = self.kernels[number]
-                kernel.pinned = target.schedule(kernel.kernel, geometry, None)
+                default = target.default(kernel.kernel, geometry)
+                kernel.pinned = target.tunable(kernel.kernel, geometry, default)
                 self.groups[kernel.record_key(geometry)].append(number)
                 self.loops[number] = geometry
         plan = self._plan()
         self.traffic = dict(zip(self.loops, (x.traffic for x in plan.launches), strict=True))
         self.expected = self._results(plan)
-        self.report = Report(self.program.interface.name, target, sum(self.traffic.values()))
+        self.total = sum(self.traffic.values())
 
     def run(self, deadline: float) -> None:
         """Each kernel's share of the time follows its bytes. What one leaves goes to the rest."""
@@ -90,6 +104,7 @@ class _Session:
         with tqdm(desc=name, total=total, bar_format=layout, leave=False, disable=None) as bar:
 
             def on_trial(trial: Trial) -> None:
+                trial.traffic, self.seconds = self.total, self.seconds or trial.seconds or 0.0
                 self.report.trials.append(trial)
                 times = [t.seconds for t in self.report.trials if t.seconds] or [math.nan]
                 bar.n = min(time.monotonic() - start, total)
@@ -111,7 +126,7 @@ class _Session:
         default = kernel.pinned
 
         def fit(schedule: Any) -> Any:
-            return self.target.schedule(kernel.kernel, geometry, schedule)
+            return self.target.tunable(kernel.kernel, geometry, schedule)
 
         def pin(schedule: Any) -> None:
             for number in group:
@@ -125,12 +140,12 @@ class _Session:
             return None
 
         search = Search(
-            group[0],
+            self.first + group[0],
             prepare,
             lambda schedule: map(fit, self.target.neighbours(kernel.kernel, geometry, schedule)),
             on_trial,
         )
-        recorded = records.find(key, self.target.schedule_type)
+        recorded = records.find(key, self.target.preset)
         recorded = recorded and fit(recorded)
         try:
             search.climb(default, recorded, deadline)
@@ -146,10 +161,10 @@ class _Session:
                 key.path.unlink(missing_ok=True)
             return None
         winner.trial.outcome = "kept"
-        self.report.speedup *= winner.speedup
+        self.speedup *= winner.speedup
         about = {
             "function": self.report.name,
-            "computes": self.kernels[search.kernel].summary,
+            "computes": self.kernels[search.kernel - self.first].summary,
             "speedup": round(winner.speedup, 3),
         }
         records.write(key, winner.trial.schedule, about)

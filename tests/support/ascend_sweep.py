@@ -118,7 +118,7 @@ class Planned(NamedTuple):
 
 def planned(case, schedule=None):
     target = ascend.named(f"ascend:{case.product}")
-    module = pipeline.lazy_module(case.graph(), target)
+    module = pipeline.lazy_module(case.graph(), target, schedule)
     x = case.laid_out(lambda shape: np.empty(shape, case.dtype))
     inputs = [Layout(x.shape, x.strides, x.dtype), samples.dense_inputs(module.program, {})[1]]
     geometries = samples.geometries(module.program, [inputs])
@@ -126,7 +126,7 @@ def planned(case, schedule=None):
     for step, fused, (geometry,) in zip(
         module.program.steps, module.kernels, geometries, strict=True
     ):
-        chosen = target.schedule(fused.kernel, geometry, schedule)
+        chosen = fused.choose(geometry)[1]
         assert isinstance(chosen, AscendSchedule), chosen
         for launch in target.counts(fused.kernel, geometry, chosen):
             launches.append(launch)

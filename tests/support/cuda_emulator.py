@@ -32,7 +32,8 @@ class SourceTarget(CudaTarget):
     """Its code is the CUDA source itself."""
 
     def build(self, name, kernel, specialisation, schedule):
-        source, described = build.generate(name, kernel, specialisation, schedule)
+        planned = self.passes(kernel, specialisation, schedule)
+        source, described = build.generate(name, planned, specialisation.widths)
         return dataclasses.replace(described, code=source.encode())
 
 

@@ -7,8 +7,10 @@ import random
 import warnings
 
 import fuzzing
+import random_steps
 from matrix import CASES, Case
 
+import foldry
 from foldry import CudaSchedule
 
 SCHEDULES = {
@@ -41,6 +43,14 @@ def _random_run(seed):
     return name, Case(name, drawn.fn, lambda _: drawn.inputs), pick([None, schedule, schedule])
 
 
+def _random_steps(seed):
+    fn, inputs, _ = random_steps.program(seed)
+    schedules = random_steps.schedules_for(
+        foldry.trace(fn, *inputs), inputs, "cuda", random.Random(seed)
+    )
+    return f"steps-{seed}", Case(f"steps-{seed}", fn, lambda _: inputs), schedules
+
+
 def runs(every, programs):
     """(name, case, schedule). Each schedule takes one case in `every`; random programs follow."""
     default = [(case.name, case, None) for case in CASES]
@@ -49,4 +59,9 @@ def runs(every, programs):
         for number, (name, schedule) in enumerate(SCHEDULES.items())
         for case in CASES[number % every :: every]
     ]
-    return [*default, *pinned, *map(_random_run, range(programs))]
+    return [
+        *default,
+        *pinned,
+        *map(_random_run, range(programs)),
+        *map(_random_steps, range(2 * programs)),
+    ]

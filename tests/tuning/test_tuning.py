@@ -1,8 +1,8 @@
 """Real kernels, with made-up timings in which one unroll factor is the fastest."""
 
-import dataclasses
 import io
 import json
+import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,14 +12,13 @@ import pytest
 from released import FIXTURES
 
 import foldry
-from foldry import CpuSchedule, Spec, trace
+from foldry import CpuSchedule, Schedule, Spec, trace, tune
 from foldry.runtime.cpu.device import Host
 from foldry.runtime.saved.saving import load
 from foldry.schedules import records
 from foldry.targets.cpu.target import CpuTarget
 from foldry.targets.names import resolve
 from foldry.tuning.checking import agree
-from foldry.tuning.tuner import tune
 
 pytestmark = pytest.mark.usefixtures("record_folder")
 
@@ -32,27 +31,26 @@ def row_means(x):
 
 
 GRAPH = trace(row_means, X)
+ROLLED = Schedule().vectorize("r", 8).parallel("i")
+
+
+def unroll_of(schedule):
+    return next((step.factor for step in schedule.steps if step.method == "unroll"), 1)
 
 
 @pytest.fixture
 def fastest(monkeypatch):
-    fitted = CpuTarget.schedule
-
-    def schedule(self, kernel, geometry, wanted):
-        """The rule's unroll depends on the host's vectors, and must differ from both neighbours."""
-        default = dataclasses.replace(fitted(self, kernel, geometry, None), unroll=4)
-        return fitted(self, kernel, geometry, wanted or default)
-
-    monkeypatch.setattr(CpuTarget, "schedule", schedule)
+    # The rule's unroll depends on the host's vectors, and must differ from both neighbours.
+    monkeypatch.setattr(CpuTarget, "default", lambda *_: CpuSchedule(unroll=4))
 
     def choose(unroll):
         def timer(self, program, plan, examples):
             return lambda: sum(
-                1e-3 if x.schedule.unroll == unroll else 1.2e-3 for x in plan.launches
+                1e-3 if unroll_of(x.schedule) == unroll else 1.2e-3 for x in plan.launches
             )
 
         def neighbours(self, kernel, geometry, schedule):
-            return [dataclasses.replace(schedule, unroll=n) for n in (1, 2)]
+            return [ROLLED, ROLLED.unroll("r", 2)]
 
         monkeypatch.setattr(CpuTarget, "timer", timer)
         monkeypatch.setattr(CpuTarget, "neighbours", neighbours)
@@ -62,7 +60,7 @@ def fastest(monkeypatch):
 
 
 def unroll_for(x):
-    return foldry.compile(trace(row_means, x)).kernels[0].schedule.unroll
+    return unroll_of(foldry.compile(trace(row_means, x)).kernels[0].steps)
 
 
 def test_every_real_neighbour_gives_the_right_result():
@@ -72,7 +70,9 @@ def test_every_real_neighbour_gives_the_right_result():
 
     graph, expected = trace(softmax, X), softmax(X.astype(np.float64))
     (kernel,) = foldry.compile(graph).kernels
-    steps = set(resolve("cpu").neighbours(kernel.kernel, kernel.geometry, kernel.schedule))
+    target, loops = resolve("cpu"), (kernel.kernel, kernel.geometry)
+    steps = {target.tunable(*loops, each) for each in target.neighbours(*loops, kernel.schedule)}
+    assert any(".unroll('i', 4)" in str(each) for each in steps)  # No preset has this step.
     assert len(steps) >= 8
     for step in steps:
         np.testing.assert_allclose(foldry.compile(graph, schedule=step)(X), expected, rtol=5e-6)
@@ -85,21 +85,51 @@ def test_later_calls_use_the_record(fastest, monkeypatch, capsys):
     def schedules():
         capsys.readouterr()
         jitted(X), foldry.mean(X, axis=1), foldry.compile(GRAPH)(X)
-        return ["unroll=1," in line for line in capsys.readouterr().err.splitlines()]
+        return [line.endswith(str(ROLLED)) for line in capsys.readouterr().err.splitlines()]
 
     assert schedules() == schedules() == [False] * 3
     module = tune(GRAPH, X, seconds=60)
     assert schedules() == [True] * 3
-    assert module.kernels[0].schedule.unroll == 1
+    assert unroll_of(module.kernels[0].schedule) == 1
     assert module.tuning.speedup == pytest.approx(1.2)
     np.testing.assert_allclose(module(X), row_means(X), atol=1e-6)
+
+
+def test_a_jit_function_is_tuned_as_it_is_called(fastest):
+    jitted = foldry.jit(row_means)
+    assert str(ROLLED) not in jitted.explain(X)
+    tuned = tune(jitted, X, seconds=60)
+    assert str(ROLLED) in jitted.explain(X) and tuned.tuning.speedup == pytest.approx(1.2)
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(tuned))(X), row_means(X), atol=1e-6)
+
+
+def test_each_graph_of_a_function_with_breaks_is_tuned(fastest):
+    calls = []
+
+    @foldry.jit
+    def spread(x):
+        calls.append(np.sort(np.exp(x * 2).sum(1)))
+        return np.sort(np.tanh(x + 1).max(1))
+
+    large = np.tile(X, (8, 1))
+    report = tune(spread, large, seconds=60).tuning
+    assert len(calls) == 1 and report.speedup == pytest.approx(1.2)
+    assert [trial.kernel for trial in report.trials if trial.outcome == "kept"] == [0, 1]
+    assert spread.explain(large).count(str(ROLLED)) == 2
+
+
+def test_a_function_with_nothing_to_tune_says_so():
+    with pytest.raises(ValueError, match="ran no kernel"):
+        tune(foldry.jit(np.sort), X)
+    with pytest.raises(ValueError, match="pinned schedule"):
+        tune(foldry.jit(row_means, schedule=ROLLED), X)
 
 
 def test_a_record_is_for_one_bucket_and_machine(fastest, monkeypatch):
     tune(GRAPH, X, seconds=60)
     assert unroll_for(X[:60, :900]) == 1
     assert unroll_for(X[:, :200]) != 1
-    assert foldry.compile(GRAPH, schedule=CpuSchedule(unroll=2)).kernels[0].schedule.unroll == 2
+    assert unroll_of(foldry.compile(GRAPH, schedule=CpuSchedule(unroll=2)).kernels[0].steps) == 2
     monkeypatch.setattr(CpuTarget, "machine", lambda self: "another")
     assert unroll_for(X) != 1
 
@@ -110,7 +140,7 @@ def test_a_new_process_uses_the_record(fastest, python_without):
         "import foldry as f, numpy as np; g = f.trace(lambda x: x.mean(1), f.Spec((64, 1000)))"
     )
     assert (
-        python_without("-c", f"{program}; print(f.compile(g).kernels[0].schedule.unroll)") == "1\n"
+        python_without("-c", f"{program}; print(f.compile(g).kernels[0].schedule)") == f"{ROLLED}\n"
     )
 
 
@@ -118,7 +148,7 @@ def test_a_saved_module_keeps_the_tuned_schedule(fastest, tmp_path):
     tune(trace(row_means, Spec(("rows", 1000))), X, seconds=60).save(tmp_path / "m.foldry")
     module = load(tmp_path / "m.foldry")
     module(X)
-    assert "unroll=1," in module.kernels[0].schedule
+    assert module.kernels[0].schedule == str(ROLLED)
 
 
 def test_a_record_that_no_longer_wins_is_removed(fastest):
@@ -134,7 +164,7 @@ def test_each_kernel_is_tuned_and_equal_ones_only_once(fastest):
         return a.sum(1), b.sum(1), a[:40].max(1)
 
     module = tune(trace(f, X, X), X, X, seconds=60)
-    assert [kernel.schedule.unroll for kernel in module.kernels] == [1, 1, 1]
+    assert [unroll_of(kernel.schedule) for kernel in module.kernels] == [1, 1, 1]
     assert len({trial.kernel for trial in module.tuning.trials}) == len(records.paths()) == 2
 
 
@@ -143,11 +173,11 @@ def test_a_fast_but_wrong_candidate_is_dropped(fastest, monkeypatch):
 
     def faulty(self, program, plan, examples):
         launch = launcher(self, program, plan, examples)
-        return (lambda x: launch(x) + 0.01) if plan.launches[0].schedule.unroll == 1 else launch
+        return (lambda x: launch(x) + 0.01) if unroll_of(plan.launches[0].schedule) == 1 else launch
 
     monkeypatch.setattr(Host, "launcher", faulty)
     trials = tune(GRAPH, X, seconds=60).tuning.trials
-    assert [t.outcome for t in trials if t.schedule.unroll == 1] == ["wrong result"]
+    assert [t.outcome for t in trials if unroll_of(t.schedule) == 1] == ["wrong result"]
     assert records.paths() == []
 
 
@@ -155,7 +185,7 @@ def test_ctrl_c_keeps_what_was_found(fastest, monkeypatch):
     timer = CpuTarget.timer
 
     def interrupted(self, program, plan, examples):
-        if plan.launches[0].schedule.unroll == 2:
+        if unroll_of(plan.launches[0].schedule) == 2:
             raise KeyboardInterrupt
         return timer(self, program, plan, examples)
 
@@ -180,7 +210,7 @@ def test_the_table_and_the_plot_show_the_trials(fastest):
     pytest.importorskip("matplotlib")
     report = tune(GRAPH, X, seconds=60).tuning
     speed = (X.nbytes + 64 * 4) / 1e-3 / 1e9
-    assert f"1 0 1000.0 {speed:.1f} kept unroll=1" in " ".join(report.table().split())
+    assert f"1 0 1000.0 {speed:.1f} kept -unroll('r', 4)" in " ".join(report.table().split())
     lines = {line.get_label().split(",")[0]: line for line in report.plot().axes[0].lines}
     assert lines["kept"].get_xydata().tolist() == [[1, pytest.approx(speed)]]
     assert set(lines) == {"default", "timed", "kept", "memory limit"}
@@ -224,7 +254,11 @@ def test_concurrent_writers_lose_nothing():
     [
         "",
         "[]",
-        '{"version": 2, "schedule": {}}',
+        '{"version": 3, "schedule": {}}',
+        '{"version": 2, "steps": [{"step": "tile"}]}',
+        '{"version": 2, "steps": [{"step": "unroll", "loop": "r", "factor": 2.5}]}',
+        '{"version": 2, "steps": [{"step": "unroll", "loop": {}}]}',
+        '{"version": 2, "steps": [{"step": "unroll", "colour": 1}]}',
         '{"version": 1, "schedule": {"lanes": 3}}',
         '{"version": 1, "schedule": {"strip": 2.5}}',
         '{"version": 1, "schedule": {"prefetch": {}}}',

@@ -52,15 +52,18 @@ def always_careful(roots: Sequence[Node]) -> tuple[Node, ...]:
     return ir.rewrite(roots, rule)
 
 
-def after_stage(roots: Sequence[Node], number: int) -> list[Node]:
-    """The fallbacks over the reduced loops that become known with that stage, counted from 1."""
+def of_stages(roots: Sequence[Node]) -> list[Node]:
+    """The fallbacks over the reduced loops."""
     return [
         node
         for node in ir.walk(roots)
-        if node.op is Op.FALLBACK
-        and any(fold.role == Role.REDUCED for fold in careful_folds(node))
-        and len(stages([node])) == number
+        if node.op is Op.FALLBACK and any(fold.role == Role.REDUCED for fold in careful_folds(node))
     ]
+
+
+def after_stage(roots: Sequence[Node], number: int) -> list[Node]:
+    """Those that become known with that stage, counted from 1."""
+    return [node for node in of_stages(roots) if len(stages([node])) == number]
 
 
 def set_apart(nest: Nest) -> Nest:

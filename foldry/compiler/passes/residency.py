@@ -5,7 +5,8 @@ total = sum(keep(row[j], exp(x[j])));  out[j] = recall(row[j]) / total
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from foldry.abi.program import Role
 from foldry.compiler import ir
@@ -16,8 +17,13 @@ from foldry.core import sizes
 from foldry.core.sizes import Size, symbol
 
 SCRATCH = "scratch"
-FIRST_COLUMN = "first_column"  # of the strip that is resident
 _LINE_ELEMENTS = 16
+
+
+class Room(NamedTuple):
+    nbytes: int
+    values: int  # So many costly values share it,
+    itemsize: int  # and none is wider than this.
 
 
 def _is_costly(node: Node) -> bool:
@@ -56,33 +62,36 @@ def row_pitch(length: Size) -> Size:
     return sizes.ceil_divide(length, _LINE_ELEMENTS) * _LINE_ELEMENTS
 
 
-def for_row(nest: Nest, roots: Sequence[Node], row: int) -> tuple[Node, ...]:
-    """The same expressions, with the scratch memory of that one among such rows."""
-    start = row_pitch(nest.loops[nest.of(Role.REDUCED)[-1]].extent) * row
-
-    def rule(node: Node) -> Node:
-        if node.op not in (Op.KEEP, Op.RECALL):
-            return node
-        return Node(node.op, node.args, node.dtype, (), Place(node.place.operand, start))
-
-    return ir.rewrite(roots, rule)
+def origin_name(loop: int) -> str:
+    """The first step along a kept loop of those whose rows are being kept."""
+    return f"origin{loop}"
 
 
-def keep_rows(nest: Nest, room: int, lane: int, columns: int) -> Nest:
-    """For a nest with one reduced loop, whose rows share `room` bytes at the address SCRATCH.
+def keep_rows(nest: Nest, room: Room, widths: Mapping[int, int], lane: int | None) -> Nest:
+    """For a nest with one reduced loop, whose rows share the room at the address SCRATCH.
 
-    More than one of `columns` are kept side by side, along the loop `lane`.
+    `widths` says how many steps of each kept loop have their rows kept together. Those of the loop
+    `lane` lie side by side.
     """
     (loop,) = nest.of(Role.REDUCED)
-    kept = worth_keeping(nest.stores, lambda node: loop in nest.free(node))
-    steps: dict[int, int] = {loop: columns}
-    offset: Size = 0
-    if columns > 1:
-        steps[lane], offset = 1, -symbol(FIRST_COLUMN)
-    strides = tuple(steps.get(number, 0) for number in range(len(nest.loops)))
-    starts = (symbol(SCRATCH) + n * row_room(room, len(kept)) for n in range(len(kept)))
-    rows = [Operand(node.dtype, start, strides) for node, start in zip(kept, starts, strict=True)]
-    places = {node: Place(len(nest.operands) + n, offset) for n, node in enumerate(kept)}
+    worth = worth_keeping(nest.stores, lambda node: loop in nest.free(node))
+    fitting = [node for node in worth if node.dtype.itemsize <= room.itemsize][: room.values]
+    kept = {node: worth[node] for node in fitting}
+    columns = 1 if lane is None else widths.get(lane, 1)
+    steps: dict[int, Size] = {loop: columns}
+    pitch = row_pitch(nest.loops[loop].extent * columns)
+    for axis, width in widths.items():
+        if width > 1:
+            steps[axis], pitch = (1, pitch) if axis == lane else (pitch, pitch * width)
+    rows, places = [], {}
+    for number, node in enumerate(kept):
+        moves = {axis: step for axis, step in steps.items() if axis in nest.free(node)}
+        start = symbol(SCRATCH) + number * row_room(room.nbytes, room.values)
+        rows.append(
+            Operand(node.dtype, start, tuple(moves.get(n, 0) for n in range(len(nest.loops))))
+        )
+        origin = sum(symbol(origin_name(axis)) * moves[axis] for axis in moves if axis != loop)
+        places[node] = Place(len(nest.operands) + number, -origin)
 
     known: dict[Node, Node] = {}
     for folds in stages(nest.values):

@@ -13,6 +13,7 @@ import numpy as np
 from foldry.core import trees
 from foldry.core.errors import at_home
 from foldry.frontend.api.hosting import RunOnViews, on_views
+from foldry.frontend.tracing.fusing import Pinned
 from foldry.frontend.tracing.pending import LARGE
 from foldry.frontend.tracing.running import Run
 from foldry.runtime import arrays
@@ -24,8 +25,8 @@ _MOST_LOSSES = 3  # calls in a row, if they lost only by meeting new sizes
 class Habit:
     """What has been learnt of a function, for one kind of call."""
 
-    def __init__(self, fn: Callable[..., Any], target: str | None, has_tensors: bool) -> None:
-        self._fn, self._target, self._has_tensors = fn, target, has_tensors
+    def __init__(self, fn: Callable[..., Any], pinned: Pinned, has_tensors: bool) -> None:
+        self._fn, self._pinned, self._has_tensors = fn, pinned, has_tensors
         self._useful: dict[int, CodeType] = {}
         self._calls = self._losses = 0
         self._has_launched = False
@@ -66,8 +67,8 @@ class Habit:
 
     def _new_run(self, is_survey: bool) -> Run:
         if self._has_tensors:
-            return RunOnViews(self._target, self._useful, is_survey=True)
-        return Run(self._target, self._useful, is_survey)
+            return RunOnViews(self._pinned, self._useful, is_survey=True)
+        return Run(self._pinned, self._useful, is_survey)
 
     def _run(self, run: Run, args: Any, kwargs: Any) -> Any:
         with at_home(self._fn):

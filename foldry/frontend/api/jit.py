@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any, overload
 
 from foldry.core import trees
-from foldry.core.errors import UnsupportedError, at_home, raise_if_signalled
+from foldry.core.errors import ScheduleError, UnsupportedError, at_home, raise_if_signalled
 from foldry.core.trees import Structure
 from foldry.frontend.api.habits import Habit, outward_kind
 from foldry.frontend.api.trace import trace_call
-from foldry.frontend.tracing.fusing import Fused, Traced, kept
+from foldry.frontend.tracing.fusing import Fused, Pinned, Traced, kept
 from foldry.frontend.tracing.hazards import raises_on_errors
 from foldry.frontend.tracing.proving import not_closed, prove
 from foldry.frontend.tracing.recording import is_tracing
@@ -33,12 +33,17 @@ class Jit(Fused, Inlined):
     is_pure = False
 
     def __init__(
-        self, fn: Callable[..., Any], target: str | None = None, strict: bool = False
+        self,
+        fn: Callable[..., Any],
+        target: str | None = None,
+        strict: bool = False,
+        schedule: Any = None,
     ) -> None:
         if not callable(fn):
             raise TypeError(f"jit takes a function, not a {type(fn).__name__}")
         elsewhere = target is not None and not isinstance(resolve(target).device, Host)
-        super().__init__(fn, target, strict or elsewhere)
+        schedule = tuple(schedule) if isinstance(schedule, list) else schedule
+        super().__init__(fn, Pinned(target, schedule), strict or elsewhere)
         functools.update_wrapper(self, fn, updated=())
         self._habits = Memo[Callable[[Any, Any], Any]]()  # for the calls that are not replayed
         self._proofs: Counter[Any] = Counter()
@@ -47,7 +52,7 @@ class Jit(Fused, Inlined):
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        return reduced(self, (self._fn, self._target, self._strict))
+        return reduced(self, (self._fn, self.pinned.target, self._strict, self.pinned.schedule))
 
     def __repr__(self) -> str:
         return f"<foldry.jit of {self._fn!r}>"
@@ -90,7 +95,7 @@ class Jit(Fused, Inlined):
         except Exception as error:  # nothing has had an effect yet, so Python has the last word
             _cause(error)
         else:
-            return dask.lazy_call(self._fn, self._target or "cpu", args, kwargs)
+            return dask.lazy_call(self._fn, self.pinned.target or "cpu", args, kwargs)
         habit = self._new_habit(args, kwargs)
         result = habit(args, kwargs)
         if not raises_on_errors():  # nor does a call that raised say anything of the next
@@ -100,7 +105,7 @@ class Jit(Fused, Inlined):
     def _new_habit(self, args: Any, kwargs: Any) -> Callable[[Any, Any], Any]:
         if self._strict or _has(arrays.is_on_gpu, args, kwargs):
             return self._trace_and_launch
-        return Habit(self._fn, self._target, _has(arrays.is_tensor, args, kwargs))
+        return Habit(self._fn, self.pinned, _has(arrays.is_tensor, args, kwargs))
 
     def _trace_and_launch(self, args: Any, kwargs: Any) -> Any:
         with at_home(self._fn):
@@ -146,19 +151,32 @@ class Jit(Fused, Inlined):
 
 
 @overload
-def jit(fn: Callable[..., Any], /, *, target: str | None = None, strict: bool = False) -> Jit: ...
+def jit(
+    fn: Callable[..., Any],
+    /,
+    *,
+    target: str | None = None,
+    strict: bool = False,
+    schedule: Any = None,
+) -> Jit: ...
 @overload
 def jit(
-    *, target: str | None = None, strict: bool = False
+    *, target: str | None = None, strict: bool = False, schedule: Any = None
 ) -> Callable[[Callable[..., Any]], Jit]: ...
 def jit(
-    fn: Callable[..., Any] | None = None, /, *, target: str | None = None, strict: bool = False
+    fn: Callable[..., Any] | None = None,
+    /,
+    *,
+    target: str | None = None,
+    strict: bool = False,
+    schedule: Any = None,
 ) -> Any:
     """Decorate NumPy code to run it as fused kernels, with NumPy doing what cannot fuse.
 
     `target` defaults to where the arrays are. With `strict`, a call is one graph or an error.
+    `schedule` is pinned for every kernel, as in `compile`.
     """
-    decorate = functools.partial(Jit, target=target, strict=strict)
+    decorate = functools.partial(Jit, target=target, strict=strict, schedule=schedule)
     return decorate if fn is None else decorate(fn)
 
 
@@ -174,6 +192,8 @@ def reduced(fn: Any, arguments: tuple[Any, ...]) -> Any:
 def _cause(error: Exception) -> str:
     """Why a call is not replayed. This ends the error's hold on the arguments."""
     raise_if_signalled(error)
+    if isinstance(error, ScheduleError):
+        raise error
     error.__traceback__ = error.__context__ = None
     if isinstance(error, UnsupportedError):
         return error.cause + error.place

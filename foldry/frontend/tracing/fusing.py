@@ -1,8 +1,10 @@
 """Traces, compiles and launches a pure function the first time it meets each kind of call."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from foldry import pipeline
@@ -16,7 +18,7 @@ from foldry.frontend.tracing.layouts import Kind, order_of
 from foldry.frontend.tracing.recording import ACTIVE, Handover, is_tracing
 from foldry.runtime import arrays
 from foldry.runtime.cpu.device import Host
-from foldry.runtime.dispatch import Dispatcher, Memo, Prepared, sort_leaves
+from foldry.runtime.dispatch import Dispatcher, Memo, Prepared, forget_launches, sort_leaves
 from foldry.runtime.module import Module
 from foldry.targets.names import resolve
 from foldry.targets.target import Target
@@ -35,6 +37,27 @@ class Traced(NamedTuple):
     conversions: Sequence[Callable[[Any], Any] | None]
 
 
+class Pinned(NamedTuple):
+    """What the user has chosen for a function's kernels."""
+
+    target: str | None = None
+    schedule: Any = None
+
+
+_watched: ContextVar[list[pipeline.Call] | None] = ContextVar("watched", default=None)
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[list[pipeline.Call]]:
+    """Collects each kind of call that runs kernels within this."""
+    forget_launches()
+    token = _watched.set(calls := list[pipeline.Call]())
+    try:
+        yield calls
+    finally:
+        _watched.reset(token)
+
+
 class Fused(Dispatcher):
     """A function of tracers that runs as kernels, on the device that its arrays are on."""
 
@@ -43,11 +66,11 @@ class Fused(Dispatcher):
     is_exact = False  # whether results are Python's numbers and 0-d arrays, where Python has those
 
     def __init__(
-        self, fn: Callable[..., Any], target: str | None = None, strict: bool = True
+        self, fn: Callable[..., Any], pinned: Pinned | None = None, strict: bool = True
     ) -> None:
         """Unless it is `strict`, a call that NumPy would do better raises `UnsupportedError`."""
         super().__init__()
-        self._fn, self._target, self._strict = fn, target, strict
+        self._fn, self.pinned, self._strict = fn, pinned or Pinned(), strict
         self._for_any_size = Memo[Traced | bool]()  # False if it looks at its sizes
         self.plans = 0
 
@@ -62,7 +85,8 @@ class Fused(Dispatcher):
 
     def _explained(self, traced: Traced, leaves: list[Any]) -> str:
         adopted = list(map(arrays.adopt, leaves))
-        module = pipeline.lazy_module(traced.graph, self._target_for(adopted, traced, {}))
+        target = self._target_for(adopted, traced, {})
+        module = pipeline.lazy_module(traced.graph, target, self.pinned.schedule)
         module.plan([*map(adopted.__getitem__, traced.inputs), *map(arrays.adopt, traced.captured)])
         return module.explain()
 
@@ -95,8 +119,11 @@ class Fused(Dispatcher):
     def _bound(
         self, traced: Traced, leaves: list[Any], adopted: list[Any], named: dict[str, int]
     ) -> Prepared:
-        module = _module(traced.graph, self._target_for(adopted, traced, named))
+        target = self._target_for(adopted, traced, named)
+        module = _module(traced.graph, target, self.pinned.schedule)
         inputs = [leaves[number] for number in traced.inputs]
+        if (calls := _watched.get()) is not None:
+            calls.append((traced.graph, target, [*map(arrays.adopt, (*inputs, *traced.captured))]))
         launch = module.bind(inputs, traced.captured)
         gives_numpy = not any(
             arrays.is_tensor(x) or type(y) is arrays.DeviceArray
@@ -110,7 +137,7 @@ class Fused(Dispatcher):
     def _target_for(self, adopted: list[Any], traced: Traced, named: dict[str, int]) -> Target:
         inputs = (*adopted, *map(arrays.adopt, traced.captured))
         on_gpu = any(type(x) is arrays.DeviceArray for x in inputs)
-        target = resolve(self._target or ("cuda" if on_gpu else "cpu"))
+        target = resolve(self.pinned.target or ("cuda" if on_gpu else "cpu"))
         if not self._strict and isinstance(target.device, Host):
             for cause, place, excess in traced.handovers:
                 if sizes.evaluate(excess, named) > 0:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from foldry.core.errors import raise_if_signalled, users_line
-from foldry.frontend.tracing.fusing import Fused
+from foldry.core.errors import ScheduleError, raise_if_signalled, users_line
+from foldry.frontend.tracing.fusing import Fused, Pinned
 from foldry.frontend.tracing.lazy import ARRAYS, Deferred
 
 LARGE = 2**14  # elements. On fewer, NumPy is done before an operation could be recorded.
@@ -21,8 +21,8 @@ _LAUNCHING, _PLANNING, _SAVING = 40_000, 600_000, 0.015
 class Pending(dict[Deferred, None]):
     """Those that code still holds, oldest first."""
 
-    def __init__(self, target: str | None) -> None:
-        self.target, self.large = target, LARGE
+    def __init__(self, pinned: Pinned) -> None:
+        self.pinned, self.large = pinned, LARGE
         self.is_delicate = False  # whether any operation has been
         self.length = 0  # how many operations lie behind them
         self.gain = self.planning = 0.0
@@ -69,12 +69,14 @@ class Pending(dict[Deferred, None]):
         gain = _SAVING * (traffic - moved) - _LAUNCHING
         if gain < 0 and self.large and not any(x.is_delicate for x in places):
             return
-        fused = _fused(tuple(program), tuple([places[x] for x in stored]), self.target)
+        fused = _fused(tuple(program), tuple([places[x] for x in stored]), self.pinned)
         if fused not in self.batches and len(self.batches) >= MOST_BATCHES:
             return
         plans = fused.plans
         try:
             results = fused(*arguments)
+        except ScheduleError:
+            raise
         except Exception as error:  # if it is the user's, NumPy raises it in its own words
             raise_if_signalled(error)
             return
@@ -116,13 +118,13 @@ def _slot(x: Any, places: dict[Deferred, int], leaves: dict[int, tuple[int, Any]
 
 
 @functools.lru_cache(maxsize=1024)
-def _fused(program: tuple[Any, ...], results: tuple[int, ...], target: str | None) -> Fused:
+def _fused(program: tuple[Any, ...], results: tuple[int, ...], pinned: Pinned) -> Fused:
     def batch(*x: Any) -> Any:
         values: list[Any] = []
         for step, *slots in program:
             values.append(step([values[n] if n >= 0 else x[~n] for n in slots], is_traced=True))
         return values[results[0]] if len(results) == 1 else [values[n] for n in results]
 
-    fused = Fused(batch, target)
+    fused = Fused(batch, pinned)
     fused.is_exact = True
     return fused

@@ -23,7 +23,7 @@ from foldry.core.errors import HOME, is_library, package_of
 from foldry.frontend.numpy_ops.stand_ins import has_traced_form
 from foldry.frontend.tracing import hazards, lazy
 from foldry.frontend.tracing.aliasing import WRITE
-from foldry.frontend.tracing.fusing import Fused
+from foldry.frontend.tracing.fusing import Fused, Pinned
 from foldry.frontend.tracing.lazy import ARRAYS, DEFERRING, Deferred, Holding, Lazy, Method, Walk
 from foldry.frontend.tracing.pending import Pending
 from foldry.frontend.tracing.rewriting import ITERATION, NOT_IN_PLACE, OPERATIONS, rewritten
@@ -49,12 +49,12 @@ class Run(Router):
     plain_types = hazards.PLAIN
     plain_owners = hazards.PLAIN | ARRAYS
 
-    def __init__(self, target: str | None, useful: dict[int, CodeType], is_survey: bool) -> None:
+    def __init__(self, pinned: Pinned, useful: dict[int, CodeType], is_survey: bool) -> None:
         """Only `useful` code, by its id, is followed, unless work is pending.
 
         A survey follows more, and adds the code that led to a gain above the cost of routing it.
         """
-        self.pending, self.useful, self.is_survey = Pending(target), useful, is_survey
+        self.pending, self.useful, self.is_survey = Pending(pinned), useful, is_survey
         self.cost, self.is_spent = 0, False
         self._outcomes: set[int] = set()
         # For a survey. The first two are by the id of rewritten code.

@@ -1,4 +1,4 @@
-"""Where the lanes lie and which loops are written out: the CPU layout of least estimated cost."""
+"""Where the lanes lie and which loops are unrolled in full, by an estimate of the cost."""
 
 import math
 from dataclasses import replace
@@ -6,23 +6,36 @@ from dataclasses import replace
 from foldry.abi.geometry import SHORT, Geometry
 from foldry.abi.program import Role
 from foldry.compiler.ir.kernel import Kernel
-from foldry.schedules.cpu.fit import fit, is_small_enough
-from foldry.schedules.cpu.preset import (
-    DENSE_STRIDE,
-    CpuSchedule,
-    block_loop,
-    group_loop,
-    vector_loop,
+from foldry.schedules import fitting
+from foldry.schedules.cpu.lowering import DENSE_STRIDE
+from foldry.schedules.cpu.machines import Cpu
+from foldry.schedules.cpu.preset import CpuSchedule
+from foldry.schedules.presets import (
+    ROLE_NAMES,
+    RoleName,
+    flattened_loops,
+    loops_named,
+    power_of_two,
+    roles_of,
+    steps,
 )
-from foldry.schedules.flattening import Loops, flattened_loops, loops_named, power_of_two
 from foldry.schedules.profile import Profile, profile
 
 # Under this much work a general kernel takes less than 0.1 ms, which does not repay a compile.
 SPECIALISE_FROM = 2**17
-VECTORISE_FROM = 2**13  # the same, where the general kernel would be scalar
-CACHED_BYTES = 2**25  # what the last level may hold
+VECTORISE_FROM = 2**13  # It is the same, where the general kernel would be scalar.
 ENOUGH_TASKS = 16
-BLOCK = 16  # rows: distances in 16 dimensions are 2.3 times as fast, and more would evict results
+BLOCK = 16  # Distances in 16 dimensions are then 2.3 times as fast, and more would evict results.
+MOST_JAMMED = 8  # rows
+SHORT_ROW_VECTORS = 16  # Starting and merging such a row costs as much as its vectors do.
+SHORT_NESTED_VECTORS = 32
+NEIGHBOURS_IN_CACHE = 8  # Rows are near each other if this many fit the first level.
+MANY_ROWS = 256  # Four of them to a task still leave tasks for every core.
+SMALL_MATRIX_COLUMNS = 8
+
+# These are in instructions.
+_START, _START_OF_LANES, _MERGE_OF_LANES = 10, 6, 34
+_SPECIALISING_PENALTY = 1 / 8  # A kernel must gain this much for each extent that it compiles in.
 
 
 def elements_of(geometry: Geometry) -> int:
@@ -30,36 +43,48 @@ def elements_of(geometry: Geometry) -> int:
     return math.prod(map(geometry.count, geometry.roles[:2])) * nested
 
 
-def layout(kernel: Kernel, geometry: Geometry, full: int) -> CpuSchedule:
-    """Sets `vector`, `lanes`, `flatten`, `abreast` and `block`. A register has `full` lanes."""
-    about = profile(kernel)
-    work, abreast = elements_of(geometry) * about.cost, _abreast(about, geometry, full)
-
-    def options(
-        layouts: list[tuple[Loops, tuple[Loops, ...]]], block: int = 1
-    ) -> list[CpuSchedule]:
-        wanted = (
-            CpuSchedule(name, full, flatten=flat, abreast=abreast, block=block)
-            for name, flat in layouts
-        )
-        return [fit(each, kernel, geometry) for each in wanted]
-
-    def cheapest(schedules: list[CpuSchedule]) -> CpuSchedule:
-        return min(dict.fromkeys(schedules), key=lambda each: _cost(each, about, geometry))
-
-    names: tuple[Loops, ...] = ("reduced", "kept", "nested")
-    general = options([(name, ()) for name in names[: max(len(geometry.roles), 2)]])
-    if work < SPECIALISE_FROM:  # narrower vectors too would be more kernels
-        best = cheapest([x if x.lanes == full else replace(x, lanes=1, abreast=1) for x in general])
-        if best.lanes > 1 or work < VECTORISE_FROM:
-            return best
-    block = BLOCK if _rows_share_vectors(geometry) else 1
-    return cheapest(general + options(_flat_layouts(about, geometry), block))
-
-
 def bytes_of(about: Profile, geometry: Geometry) -> int:
     """Of all the operands, roughly."""
     return sum(map(geometry.footprint, range(len(geometry.offsets)))) * about.lane_bytes
+
+
+def flat_loops(geometry: Geometry, schedule: CpuSchedule) -> list[int]:
+    return flattened_loops(roles_of(geometry), schedule.flatten)
+
+
+def vector_loop(geometry: Geometry, schedule: CpuSchedule) -> int:
+    flat = flat_loops(geometry, schedule)
+    return [n for n in loops_named(schedule.vector, roles_of(geometry)) if n not in flat][-1]
+
+
+def layouts(kernel: Kernel, geometry: Geometry, cpu: Cpu) -> list[CpuSchedule]:
+    """The cheapest comes first. Each sets `vector`, `lanes`, `flatten`, `abreast` and `block`."""
+    about = profile(kernel)
+    full, work = cpu.vector_bytes // about.lane_bytes, elements_of(geometry) * about.cost
+    jammed = _rows_to_jam(about, geometry, cpu)
+    rows_are = "nested" if geometry.roles[2:] else "reduced"
+
+    def fitted(name: RoleName, flatten: tuple[RoleName, ...] = (), block: int = 1) -> CpuSchedule:
+        abreast = jammed if name == rows_are and not flatten else 1
+        block = 1 if "kept" in flatten else block
+        wanted = CpuSchedule(name, full, 1, flatten=flatten, abreast=abreast, block=block)
+        return fitting.fit(wanted, kernel, geometry, cpu.limits).schedule
+
+    def ranked(schedules: list[CpuSchedule]) -> list[CpuSchedule]:
+        return sorted(dict.fromkeys(schedules), key=lambda each: _cost(each, about, geometry))
+
+    general = [
+        fitted("reduced"),
+        fitted("kept"),
+        *([fitted("nested")] if geometry.roles[2:] else []),
+    ]
+    if work < SPECIALISE_FROM:  # Narrower vectors too would be more kernels.
+        best = ranked([x if x.lanes == full else replace(x, lanes=1, abreast=1) for x in general])
+        if best[0].lanes > 1 or work < VECTORISE_FROM:
+            return best
+    block = BLOCK if _rows_share_vectors(geometry) else 1
+    flat = [fitted(name, x, block) for x in _flattenings(geometry) for name in ROLE_NAMES[:2]]
+    return ranked(general + flat)
 
 
 def _rows_share_vectors(geometry: Geometry) -> bool:
@@ -73,43 +98,49 @@ def _rows_share_vectors(geometry: Geometry) -> bool:
     return shared and not any(down and across == 1 for down, across in matrices)
 
 
-def _abreast(about: Profile, geometry: Geometry, full: int) -> int:
-    """As many rows as leave their states in registers, if the rows are short enough to gain."""
-    if nested := loops_named("nested", geometry):
-        row, around = (geometry.loops[n] for n in (nested[-1], group_loop(geometry, nested[-1])))
+def _rows_to_jam(about: Profile, geometry: Geometry, cpu: Cpu) -> int:
+    """As many as leave their states in registers, if the rows are short enough to gain."""
+    full, roles = cpu.vector_bytes // about.lane_bytes, roles_of(geometry)
+    if nested := loops_named("nested", roles):
+        outer = [
+            n
+            for role in ROLE_NAMES
+            for n in loops_named(role, roles)
+            if roles[n] != roles[nested[-1]]
+        ]
+        row, around = geometry.loops[nested[-1]], geometry.loops[outer[-1]]
         encloses = any(a and b for a, b in zip(row.strides, around.strides, strict=True))
-        if row.extent <= SHORT or not encloses:  # a short one is better written out
+        if row.extent <= SHORT or not encloses:  # A short one is better unrolled in full.
             return 1
-        return 8 if row.extent <= 32 * full else 4
+        return MOST_JAMMED if row.extent <= SHORT_NESTED_VECTORS * full else MOST_JAMMED // 2
     vectors, rows = geometry.loops[-1].extent // full, geometry.count(Role.KEPT)
     if not about.stages or rows < ENOUGH_TASKS:
         return 1
     plain = about.stages + about.maps + about.streams == 2 and not about.chained
-    if vectors <= 16:
-        wanted = 8 if elements_of(geometry) >= SPECIALISE_FROM else 4
-    elif vectors <= 96:  # from memory, such neighbours defeat the hardware's prefetcher
-        wanted = 1 if bytes_of(about, geometry) > CACHED_BYTES else 4 if plain else 2
-    else:  # four long streams read 15% faster than one
-        wanted = 4 if plain and rows >= 256 else 1
-    return min(wanted, power_of_two(8 // about.fields))
+    if vectors <= SHORT_ROW_VECTORS:
+        wanted = MOST_JAMMED if elements_of(geometry) >= SPECIALISE_FROM else MOST_JAMMED // 2
+    elif vectors * cpu.vector_bytes * NEIGHBOURS_IN_CACHE <= cpu.caches.first:
+        # From memory, streams that lie so near each other defeat the hardware's prefetcher.
+        wanted = 1 if bytes_of(about, geometry) > cpu.caches.last else 4 if plain else 2
+    else:  # Four long streams read 15% faster than one.
+        wanted = 4 if plain and rows >= MANY_ROWS else 1
+    return min(wanted, power_of_two(cpu.registers // 2 // about.fields))
 
 
-def _flat_layouts(about: Profile, geometry: Geometry) -> list[tuple[Loops, tuple[Loops, ...]]]:
-    shorts: list[tuple[Loops, ...]] = [("reduced",), ("reduced", "reduced"), ("kept",)]
-    kept = geometry.of(Role.KEPT)
-    if len(geometry.roles) > 2:
+def _flattenings(geometry: Geometry) -> list[tuple[RoleName, ...]]:
+    shorts: list[tuple[RoleName, ...]] = [("reduced",), ("reduced", "reduced"), ("kept",)]
+    kept, nested = geometry.of(Role.KEPT), loops_named("nested", roles_of(geometry))
+    if nested and steps(geometry, nested) <= SHORT:
         shorts = [("nested", *more) for more in [(), *shorts]]
-    elif not _is_innermost_in_memory(geometry, kept[-1]):
-        shorts.pop()  # whole rows written out would only make one task of several
-    if len(kept) > 1 and geometry.loops[kept[-1]].extent < 8:  # points times a small matrix
-        shorts.append(("reduced", "kept"))
-    names: tuple[Loops, ...] = ("kept", "reduced")
-    return [
-        (name, flatten)
-        for flatten in shorts
-        if is_small_enough(flattened_loops(geometry, flatten), about, geometry)
-        for name in names
-    ]
+    elif not nested and not _is_innermost_in_memory(geometry, kept[-1]):
+        shorts.pop()  # Whole rows written out would only make one task of several.
+    if len(kept) > 1 and geometry.loops[kept[-1]].extent < SMALL_MATRIX_COLUMNS:
+        shorts.append(("reduced", "kept"))  # These are points times a small matrix.
+    return [x for x in shorts if _are_short(geometry, flattened_loops(roles_of(geometry), x))]
+
+
+def _are_short(geometry: Geometry, loops: list[int]) -> bool:
+    return all(geometry.loops[loop].extent <= SHORT for loop in loops)
 
 
 def _is_innermost_in_memory(geometry: Geometry, loop: int) -> bool:
@@ -122,7 +153,7 @@ def _is_innermost_in_memory(geometry: Geometry, loop: int) -> bool:
 
 def _cost(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> float:
     """Instructions, roughly: the arithmetic, what the accesses take, and starting each loop."""
-    lane, flattened = vector_loop(geometry, schedule), flattened_loops(geometry, schedule.flatten)
+    lane, flattened = vector_loop(geometry, schedule), flat_loops(geometry, schedule)
     trips = [loop.extent for loop in geometry.loops]
     trips[lane] = math.ceil(trips[lane] / schedule.lanes)
     rolled = [number for number in range(len(trips)) if number not in flattened]
@@ -132,8 +163,8 @@ def _cost(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> float:
         moving = [number for number in rolled if paces[number]]
         visits = math.prod(trips[n] for n in rolled if n <= max(moving, default=-1))
         visits *= math.prod(trips[number] for number in flattened if paces[number])
-        if schedule.block > 1 and not paces[block_loop(geometry, lane)]:
-            visits //= min(schedule.block, trips[block_loop(geometry, lane)])
+        if schedule.block > 1 and not paces[lane - 1]:
+            visits //= min(schedule.block, trips[lane - 1])
         in_runs = any(paces[number] == 1 for number in flattened)
         cost += visits * _access_cost(paces[lane], schedule.lanes, in_runs)
         # Going down a matrix a column at a time pulls in each cache line once for every column.
@@ -143,10 +174,10 @@ def _cost(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> float:
             cost += 2 * footprint
     for role in geometry.roles:
         if loops := [number for number in geometry.of(role) if number not in flattened]:
-            starts = math.prod(trips[: loops[-1]])
             across = role != Role.KEPT and loops[-1] == lane
-            cost += starts * max(about.stages, 1) * (6 + 34 / schedule.abreast if across else 10)
-    return cost * (1 + len(flattened) / 8)  # a specialised kernel must be clearly better
+            each = _START_OF_LANES + _MERGE_OF_LANES / schedule.abreast if across else _START
+            cost += math.prod(trips[: loops[-1]]) * max(about.stages, 1) * each
+    return cost * (1 + len(flattened) * _SPECIALISING_PENALTY)
 
 
 def _access_cost(pace: int, lanes: int, in_runs: bool) -> int:

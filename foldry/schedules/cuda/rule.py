@@ -10,25 +10,18 @@ from foldry.abi.program import Role
 from foldry.compiler import ir
 from foldry.compiler.ir import Op
 from foldry.compiler.ir.kernel import Kernel
-from foldry.schedules.cuda.preset import (
-    ACCESS_BYTES,
-    WARP,
-    CudaSchedule,
-    access_widths,
-    assign_geometry,
-)
-from foldry.schedules.flattening import Loops, fit_flatten, flattened_loops, power_of_two, steps
+from foldry.schedules import fitting
+from foldry.schedules.cuda.lowering import ACCESS_BYTES, LIMITS, specialisation
+from foldry.schedules.cuda.preset import CudaSchedule
+from foldry.schedules.presets import RoleName, flattened_loops, power_of_two, roles_of, steps
 from foldry.schedules.profile import Profile, profile
+from foldry.schedules.steps import WARP
 
 SPECIALISE_FROM = 2**17  # elements; below, the launch takes longer than any kernel
-MOST_FLATTENED = 2400  # instructions in one thread
 ENOUGH_BLOCKS = 1024  # about what an H100 holds at once
 BLOCKS = 4096  # what a split of rows aims at
 COLUMN_BLOCKS = 1056  # one wave on an H100: with 4096, the states of a variance cost 10% more
 RESIDENT_VALUES = 32  # of a row, in one thread's registers
-
-# Right for any sizes, strides and alignment.
-GENERAL = CudaSchedule("kept", lanes=1, team=1, unroll=1)
 
 
 def _round_up(at_least: float) -> int:
@@ -48,22 +41,25 @@ def _is_read_again(about: Profile) -> bool:
     return about.stages + about.maps > 1
 
 
-def default(kernel: Kernel, geometry: Geometry) -> CudaSchedule:
-    if any(loop.extent == 0 for loop in geometry.loops):
-        return GENERAL
+def _copies(schedule: CudaSchedule, geometry: Geometry) -> int:
+    return steps(geometry, flattened_loops(roles_of(geometry), schedule.flatten))
+
+
+def candidates(kernel: Kernel, geometry: Geometry) -> Iterator[CudaSchedule]:
+    """The default, and then what it would be with neighbouring threads along the other loop."""
     about = profile(kernel)
     main = max(_loaded(kernel), key=lambda n: geometry.footprint(n) * kernel.operands[n].itemsize)
     # Addresses decide only how wide the accesses are, so they cannot change a result.
     aligned = replace(geometry, alignments=(ACCESS_BYTES,) * len(kernel.operands))
-    schedule = _layout(kernel, aligned, main, about)
-    loops = assign_geometry(geometry, schedule)
-    if not loops.reduced:
-        return fit(schedule, kernel, geometry)
-    along = _along_rows if schedule.vector == "reduced" else _along_columns
-    schedule = along(schedule, geometry, about, kernel.operands[main].itemsize)
-    if schedule.rows != "resident" and about.merged_stages < about.stages:
-        schedule = replace(schedule, rows="merged")
-    return fit(schedule, kernel, geometry)
+    layout = _layout(kernel, aligned, main, about)
+    for turned in (False, True):
+        schedule = fit(layout.weaker("vector")[0], kernel, aligned) if turned else layout
+        if schedule.rolled(roles_of(geometry))[1]:
+            along = _along_rows if schedule.vector == "reduced" else _along_columns
+            schedule = along(schedule, geometry, about, kernel.operands[main].itemsize)
+            if schedule.rows != "resident" and about.merged_stages < about.stages:
+                schedule = replace(schedule, rows="merged")
+        yield fit(schedule, kernel, geometry)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -79,19 +75,19 @@ def _layout(kernel: Kernel, geometry: Geometry, main: int, about: Profile) -> Cu
     large = math.prod(loop.extent for loop in loops) >= SPECIALISE_FROM
     moving = [loop for loop in loops if loop.strides[main] and loop.role <= Role.REDUCED]
     moving.sort(key=lambda loop: abs(loop.strides[main]))
-    flatten: tuple[Loops, ...] = ("nested",) if large and _is_nested(geometry) else ()
+    flatten: tuple[RoleName, ...] = ("nested",) if large and _is_nested(geometry) else ()
     if large and len(moving) > 1 and _is_worth_flattening(moving[0], about):
         flatten += ("kept" if moving.pop(0).role == Role.KEPT else "reduced",)
     columns = large and not flatten and _has_short_columns(geometry, moving, about)
     flatten = ("reduced",) if columns else flatten
     along_rows = bool(moving) and moving[0].role == Role.REDUCED
-    schedule = CudaSchedule("reduced" if along_rows else "kept", flatten=flatten)
+    schedule = CudaSchedule("reduced" if along_rows else "kept", flatten=flatten, unroll=1)
     if _is_nested(geometry) and geometry.count(Role.KEPT) >= 8 * WARP:
         schedule = replace(schedule, vector="kept")  # what only the rows change is then shared
     schedule = fit(replace(schedule, lanes=1), kernel, geometry)
 
     full = max(ACCESS_BYTES // kernel.operands[main].itemsize, 1)
-    copies = steps(geometry, flattened_loops(geometry, schedule.flatten))
+    copies = _copies(schedule, geometry)
     lanes = full
     if columns:
         lanes = min(full, power_of_two(2 * RESIDENT_VALUES / copies))
@@ -100,9 +96,9 @@ def _layout(kernel: Kernel, geometry: Geometry, main: int, about: Profile) -> Cu
     if _is_nested(geometry):
         lanes = 2 if copies == 1 or copies > 16 else 4 if copies > 4 else 8
         schedule = replace(schedule, threads=128)
-    lanes = min(lanes, 16, power_of_two(MOST_FLATTENED / copies / _instructions(about)))
+    lanes = min(lanes, 16, power_of_two(LIMITS.instructions / copies / _instructions(about)))
     schedule = fit(replace(schedule, lanes=lanes), kernel, geometry)
-    if copies == 1 and assign_geometry(geometry, schedule).reduced and not _is_nested(geometry):
+    if copies == 1 and schedule.rolled(roles_of(geometry))[1] and not _is_nested(geometry):
         # Steps that cannot be one access are better given to neighbouring threads.
         schedule = replace(schedule, lanes=min(schedule.lanes, schedule.widths[main]))
     return schedule
@@ -110,7 +106,7 @@ def _layout(kernel: Kernel, geometry: Geometry, main: int, about: Profile) -> Cu
 
 def _is_worth_flattening(loop: Loop, about: Profile) -> bool:
     longest = 7 if loop.role == Role.KEPT else 16
-    return loop.extent <= longest and loop.extent * _instructions(about) * 4 <= MOST_FLATTENED
+    return loop.extent <= longest and loop.extent * _instructions(about) * 4 <= LIMITS.instructions
 
 
 def _has_short_columns(geometry: Geometry, moving: list[Loop], about: Profile) -> bool:
@@ -121,21 +117,21 @@ def _has_short_columns(geometry: Geometry, moving: list[Loop], about: Profile) -
 
 def _unroll(schedule: CudaSchedule, geometry: Geometry, about: Profile, itemsize: int) -> int:
     """Enough to keep the memory busy. Columns get fewer threads, so each must load more."""
-    values = schedule.lanes * steps(geometry, flattened_loops(geometry, schedule.flatten))
+    values = schedule.lanes * _copies(schedule, geometry)
     bytes_in_flight, most = (64, 8) if schedule.vector == "reduced" else (256, 16)
     wanted = bytes_in_flight / (values * itemsize)
     if _is_nested(geometry):  # arithmetic, not memory, is the limit
         wanted = 4
-    affordable = MOST_FLATTENED / (values * _instructions(about))
+    affordable = LIMITS.instructions / (values * _instructions(about))
     return min(_round_up(wanted), power_of_two(min(most, affordable)))
 
 
 def _along_rows(
     schedule: CudaSchedule, geometry: Geometry, about: Profile, itemsize: int
 ) -> CudaSchedule:
-    loops = assign_geometry(geometry, schedule)
-    rows = steps(geometry, loops.kept)
-    extent = geometry.loops[loops.lane].extent
+    kept, reduced = schedule.rolled(roles_of(geometry))
+    rows = steps(geometry, kept)
+    extent = geometry.loops[reduced[-1]].extent
     vectors = math.ceil(extent / schedule.lanes)
     if len(geometry.of(Role.REDUCED)) == 1 and not _is_nested(geometry) and not schedule.flatten:
         has_narrow_loads = schedule.lanes * itemsize < ACCESS_BYTES
@@ -145,7 +141,7 @@ def _along_rows(
             return resident
 
     unroll = _unroll(schedule, geometry, about, itemsize)
-    outer = len(loops.reduced) > 1 and vectors <= 256
+    outer = len(reduced) > 1 and vectors <= 256
     team = min(_round_up(vectors if outer else vectors / (4 * unroll)), 256)
     if not outer and rows < ENOUGH_BLOCKS:
         team = min(_round_up(vectors), 256)
@@ -176,9 +172,9 @@ def _resident(
 def _along_columns(
     schedule: CudaSchedule, geometry: Geometry, about: Profile, itemsize: int
 ) -> CudaSchedule:
-    loops = assign_geometry(geometry, schedule)
-    teams = steps(geometry, loops.kept) / schedule.lanes
-    extents = [geometry.loops[n].extent for n in loops.reduced]
+    kept, reduced = schedule.rolled(roles_of(geometry))
+    teams = steps(geometry, kept) / schedule.lanes
+    extents = [geometry.loops[n].extent for n in reduced]
     outer = len(extents) > 1 and extents[-2] > extents[-1] < SHORT
     unroll = _unroll(schedule, geometry, about, itemsize)
     across = min(_round_up(teams), schedule.threads)  # the teams side by side in a block
@@ -210,55 +206,9 @@ def _split_if_few(
 
 
 def fit(schedule: CudaSchedule, kernel: Kernel, geometry: Geometry) -> CudaSchedule:
-    """The nearest schedule that is valid for these loops."""
-    if any(loop.extent == 0 for loop in geometry.loops):
-        return GENERAL
-    kept, reduced = (set(geometry.of(role)) for role in Role)
-    size = _instructions(profile(kernel))
-    flatten = fit_flatten(
-        schedule.flatten, geometry, lambda n: steps(geometry, n) * size <= MOST_FLATTENED
-    )
-    kept, reduced = (loops - set(flattened_loops(geometry, flatten)) for loops in (kept, reduced))
-    schedule = replace(
-        schedule,
-        vector="kept" if not reduced else "reduced" if not kept else schedule.vector,
-        flatten=flatten,
-        team=min(schedule.team, schedule.threads) if reduced else 1,
-        unroll=schedule.unroll if reduced else 1,
-        outer=schedule.outer and len(reduced) > 1,
-        split=schedule.split if reduced and profile(kernel).stages else 0,
-    )
-    extent = geometry.loops[assign_geometry(geometry, schedule).lane].extent
-    lanes = min(schedule.lanes, power_of_two(extent))
-    if schedule.vector == "reduced" and schedule.outer:
-        lanes = math.gcd(lanes, extent)
-    resident = (
-        schedule.vector == "reduced"
-        and len(reduced) == 1
-        and not schedule.split
-        and extent % lanes == 0
-        and extent <= lanes * schedule.team * schedule.unroll
-    )
-    rows = "streamed" if schedule.rows == "resident" and not resident else schedule.rows
-    schedule = replace(schedule, lanes=lanes, rows=rows)
-    return replace(schedule, widths=access_widths(kernel, geometry, schedule))
+    return with_widths(fitting.fit(schedule, kernel, geometry, LIMITS).schedule, kernel, geometry)
 
 
-def neighbours(schedule: CudaSchedule) -> Iterator[CudaSchedule]:
-    def within(least: int, value: int, most: int) -> int:
-        return min(max(value, least), most)
-
-    for up in (2, 0.5):
-        team = within(1, int(schedule.team * up), 1024)
-        unroll = within(1, int(schedule.unroll / up), 16)
-        yield replace(schedule, team=team, unroll=unroll, threads=max(team, schedule.threads))
-        yield replace(schedule, team=team)
-        yield replace(schedule, unroll=unroll)
-        yield replace(schedule, threads=within(WARP, int(schedule.threads * up), 1024))
-        yield replace(schedule, lanes=within(1, int(schedule.lanes * up), 16))
-        yield replace(schedule, split=int(schedule.split * up) or BLOCKS)
-    yield replace(schedule, split=0)
-    for rows in ("streamed", "resident", "merged"):
-        yield replace(schedule, rows=rows)
-    yield replace(schedule, vector="kept" if schedule.vector == "reduced" else "reduced")
-    yield replace(schedule, outer=not schedule.outer)
+def with_widths(schedule: CudaSchedule, kernel: Kernel, geometry: Geometry) -> CudaSchedule:
+    loops = fitting.loops_for(schedule, kernel, geometry, LIMITS)
+    return replace(schedule, widths=specialisation(kernel, geometry, loops).widths)

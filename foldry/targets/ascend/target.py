@@ -27,6 +27,7 @@ from foldry.schedules.ascend import rule as ascend_rule
 from foldry.schedules.ascend.passes import Passes, passes
 from foldry.schedules.ascend.preset import TILES, AscendSchedule, OnCpu
 from foldry.schedules.ascend.single import single
+from foldry.schedules.fitting import Fitted
 from foldry.targets.ascend import export
 from foldry.targets.ascend.legalising import Lacking, legalise
 from foldry.targets.ascend.lowering import lower
@@ -43,7 +44,7 @@ NOMINAL_WORK_RATE = 1e9
 class AscendTarget:
     product: Product
     host: cpu.CpuTarget
-    schedule_type = AscendSchedule
+    preset = AscendSchedule
 
     @property
     def device(self) -> Simulated:
@@ -52,7 +53,22 @@ class AscendTarget:
     def adapted(self, graph: Graph) -> Graph:
         return single(graph)
 
-    def schedule(self, kernel: Kernel, geometry: Geometry, pinned: Schedule | None) -> Schedule:
+    def default(self, kernel: Kernel, geometry: Geometry) -> Schedule:
+        return self._schedule(kernel, geometry, None)
+
+    def fit(self, kernel: Kernel, geometry: Geometry, wanted: Any) -> Fitted[Any]:
+        return Fitted(self._schedule(kernel, geometry, wanted))
+
+    def tunable(self, kernel: Kernel, geometry: Geometry, schedule: Any) -> Schedule:
+        return self._schedule(kernel, geometry, schedule)
+
+    def steps(self, kernel: Kernel, geometry: Geometry, schedule: Any) -> Any:
+        raise NotImplementedError
+
+    def trees(self, kernel: Kernel, assumed: Specialisation, schedule: Any) -> Any:
+        raise NotImplementedError
+
+    def _schedule(self, kernel: Kernel, geometry: Geometry, pinned: Schedule | None) -> Schedule:
         try:
             _check_types(kernel)
             if isinstance(pinned, AscendSchedule):
@@ -62,7 +78,7 @@ class AscendTarget:
                 wanted = ascend_rule.default(kernel, geometry, self.product, count)
             return _shrunk(kernel, schedules.specialisation(geometry, wanted), wanted, self.product)
         except Lacking as reason:
-            return OnCpu(str(reason), self.host.schedule(kernel, geometry, None))
+            return OnCpu(str(reason), self.host.default(kernel, geometry))
 
     def counts(self, kernel: Kernel, geometry: Geometry, wanted: AscendSchedule) -> list[Counts]:
         """What the simulator would count, by operand, if every array starts on a block."""

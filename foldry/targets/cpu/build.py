@@ -10,23 +10,20 @@ import os
 import resource
 from typing import Any
 
-from foldry.abi.variant import Binary, Pass, Specialisation
+from foldry.abi.variant import Binary, Pass
 from foldry.compiler import ir
-from foldry.compiler.ir.kernel import Kernel
 from foldry.compiler.ir.nest import GONE, Nest
+from foldry.compiler.ir.tree import Map, Tree, statements, trips
 from foldry.compiler.passes.residency import SCRATCH
 from foldry.core import sizes
 from foldry.core.dtypes import INT64, UINT8
 from foldry.runtime.cpu.device import Host
 from foldry.runtime.native import loader
 from foldry.runtime.native.stacks import with_large_stack
-from foldry.schedules.cpu import preset as schedules
 from foldry.schedules.cpu.machines import Cpu
-from foldry.schedules.cpu.preset import CpuSchedule
+from foldry.schedules.passes import Passes
 from foldry.schedules.profile import instructions
-from foldry.targets.cpu.abreast import AbreastEmitter
 from foldry.targets.cpu.loops import LoopEmitter
-from foldry.targets.cpu.search import SearchEmitter
 from foldry.targets.tir import code as tir
 from foldry.targets.tir.code import Code, tirx, tvm
 from foldry.targets.tir.emitter import word_names
@@ -35,10 +32,8 @@ _MOST_OBJECT_BYTES = 2**26  # far more than any kernel's
 _MFD_CLOEXEC = 1
 
 
-def binary(
-    name: str, kernel: Kernel, specialisation: Specialisation, schedule: CpuSchedule, cpu: Cpu
-) -> Binary:
-    module, described = generate(name, kernel, specialisation, schedule, cpu)
+def binary(name: str, planned: Passes, cpu: Cpu) -> Binary:
+    module, described = generate(name, planned, cpu)
     return dataclasses.replace(described, code=_object_code(module, cpu))
 
 
@@ -62,12 +57,8 @@ def _object_code(module: Any, cpu: Cpu) -> bytes:
     return loader.assemble_instructions(_instructions(module))
 
 
-def assembly(
-    name: str, kernel: Kernel, specialisation: Specialisation, schedule: CpuSchedule, cpu: Cpu
-) -> str:
-    return with_large_stack(
-        lambda: _instructions(generate(name, kernel, specialisation, schedule, cpu)[0])
-    )
+def assembly(name: str, planned: Passes, cpu: Cpu) -> str:
+    return with_large_stack(lambda: _instructions(generate(name, planned, cpu)[0]))
 
 
 def _instructions(module: Any) -> str:
@@ -78,55 +69,47 @@ def _instructions(module: Any) -> str:
     return "\n".join(line for line in lines if not line.lstrip().startswith(noise))
 
 
-def generate(
-    name: str, kernel: Kernel, specialisation: Specialisation, schedule: CpuSchedule, cpu: Cpu
-) -> tuple[Any, Binary]:
-    nests, workspace, derived = schedules.passes(kernel, specialisation, schedule)
+def generate(name: str, planned: Passes, cpu: Cpu) -> tuple[Any, Binary]:
     functions, passes = {}, []
     definitions: dict[str, str] = {}
-    for number, (nest, own_schedule) in enumerate(nests):
-        words = word_names(nest)
-        symbol = f"{name}_{number}"
-        functions[symbol] = _function(nest, words, own_schedule, cpu, definitions)
-        tasks = sizes.product(count for _, count in schedules.task_loops(nest, own_schedule))
-        passes.append(Pass(symbol, words, tasks, _weight(nest, own_schedule)))
+    for number, each in enumerate(planned.passes):
+        loops, symbol = each.tree(), f"{name}_{number}"
+        words = word_names(loops.nest)
+        functions[symbol] = _function(loops, words, cpu, definitions)
+        lanes = trips(each.loops.lanes[-1:])
+        passes.append(Pass(symbol, words, each.tasks, _weight(loops.nest, lanes)))
     last = functions[passes[-1].symbol]
     imported = tvm.ir.StringImm("\n".join(definitions.values()))
     body = tirx.AttrStmt(tir.integer(0).tir, "pragma_import_llvm", imported, last.body)
     functions[passes[-1].symbol] = last.with_body(body)
     target = {"kind": "llvm", "mtriple": cpu.triple, "mcpu": cpu.model, "opt-level": 2}
     target["cl-opt"] = ["-unroll-runtime:bool=0", "-vectorize-loops:bool=0"]
-    return tir.generate(functions, target), Binary(b"", tuple(passes), workspace, derived)
+    return tir.generate(functions, target), Binary(
+        b"", tuple(passes), planned.workspace, planned.derived
+    )
 
 
-def _function(
-    nest: Nest, names: tuple[str, ...], schedule: CpuSchedule, cpu: Cpu, definitions: dict[str, str]
-) -> Any:
+def _function(loops: Tree, names: tuple[str, ...], cpu: Cpu, definitions: dict[str, str]) -> Any:
     code = Code()
     table, begin, end = (code.variable(name, INT64) for name in ("words", "begin", "end"))
     array = code.at(table, INT64)
     words = {name: array[number] for number, name in enumerate(names)}
-    if schedule.rows == "resident":
-        scratch = code.allocate(UINT8, lanes=64, count=schedule.scratch // 64)
-        words[SCRATCH] = scratch.address_of(0)
-    emitter = _emitter_type(schedule)(nest, code, words, cpu, schedule)
-    emitter.run(begin, end)
-    if schedules.bypassed_store(nest, schedule):
+    if loops.buffer:
+        words[SCRATCH] = code.allocate(UINT8, lanes=64, count=loops.buffer.nbytes // 64).address_of(
+            0
+        )
+    emitter = LoopEmitter(loops, code, words, cpu, (begin, end))
+    emitter.walk(loops.body)
+    if any(isinstance(x, Map) and x.non_temporal for x in statements(loops.body)):
         emitter.instructions.fence()
     definitions.update(emitter.instructions.definitions)
     parameters = [table.tir, begin.tir, end.tir]
     return tirx.PrimFunc(parameters, code.body(), ret_type=tvm.ir.PrimType("int32"))
 
 
-def _emitter_type(schedule: CpuSchedule) -> type[LoopEmitter]:
-    if schedule.search:
-        return SearchEmitter
-    return AbreastEmitter if schedule.abreast > 1 else LoopEmitter
-
-
-def _weight(nest: Nest, schedule: CpuSchedule) -> sizes.Size:
+def _weight(nest: Nest, lanes: int) -> sizes.Size:
     chunks = nest.window.chunks if nest.window else None
     steps = sizes.product(
         loop.extent for n, loop in enumerate(nest.loops) if loop.role != GONE and n != chunks
     )
-    return steps * (instructions(ir.walk(nest.values)) + 1) // schedule.lanes
+    return steps * (instructions(ir.walk(nest.values)) + 1) // lanes

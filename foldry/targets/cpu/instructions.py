@@ -100,7 +100,7 @@ class Instructions:
             tirx.call_llvm_intrin("void", "llvm.prefetch", pointer, read, keep_in_every_level, data)
         )
 
-    def store_past_the_cache(self, address: Value, vector: Value) -> None:
+    def store_non_temporal(self, address: Value, vector: Value) -> None:
         """Saves reading the line first. The address is aligned, and a `fence` must follow."""
         alignment = min(vector.lanes * vector.dtype.itemsize, 64)
         body = f"""%p = inttoptr i64 %a1 to ptr

@@ -6,31 +6,30 @@ from collections.abc import Iterator, Mapping, Sequence
 from foldry.compiler import ir
 from foldry.compiler.ir import Node, Op, places
 from foldry.compiler.ir.kernel import Place, Store
-from foldry.compiler.ir.nest import Nest
 from foldry.compiler.ir.reducers import Reducer
+from foldry.compiler.ir.tree import Tree
 from foldry.core.dtypes import BOOL
 from foldry.schedules.cpu.machines import Cpu
 from foldry.targets.cpu import transposes
 from foldry.targets.cpu.instructions import Instructions
 from foldry.targets.tir.code import Code, Int, Value, integer, ramp, stored_type
-from foldry.targets.tir.emitter import Emitter
+from foldry.targets.tir.walker import Walker
 
 _INTERLEAVED = 4  # registers: logsumexp is then 1.4 times as fast as with one, and more would spill
 
 
-class LaneEmitter(Emitter):
-    """Only values that change along the loop `lane` are vectors. Its counter is the first lane."""
+class LaneEmitter(Walker):
+    """Only values that change along the axis `lane` are vectors. Its counter is the first lane."""
 
-    def __init__(
-        self, nest: Nest, code: Code, words: Mapping[str, Value], cpu: Cpu, lane: int, lanes: int
-    ) -> None:
-        super().__init__(nest, code, words)
-        self.cpu, self.lane, self.lanes = cpu, lane, lanes
-        self.instructions = Instructions(code, cpu)
-        self.past_the_cache: int | None = None  # an operand whose vectors are aligned just now
+    def __init__(self, loops: Tree, code: Code, words: Mapping[str, Value], cpu: Cpu) -> None:
+        super().__init__(loops, code, words)
+        self.cpu, self.instructions = cpu, Instructions(code, cpu)
+        self.lane: int | None = None
+        self.lanes = 1
+        self.non_temporal: int | None = None  # an operand whose vectors are aligned just now
         self.arrays = {
             number: code.at(integer(self.size(operand.address)), stored_type(operand.dtype))
-            for number, operand in nest.used_operands.items()
+            for number, operand in self.nest.used_operands.items()
         }
 
     def instruction(self, node: Node, args: Sequence[Value]) -> Value | None:
@@ -131,7 +130,7 @@ class LaneEmitter(Emitter):
 
     def _along_lanes(self, place: Place) -> tuple[Int, int]:
         """The stride from lane to lane, and the number of lanes."""
-        stride = self.nest.operands[place.operand].strides[self.lane]
+        stride = 0 if self.lane is None else self.nest.operands[place.operand].strides[self.lane]
         return self.size(stride), 1 if stride == 0 else self.lanes
 
     def _gathered_index(self, node: Node) -> Value:
@@ -168,8 +167,8 @@ class LaneEmitter(Emitter):
         for n, vector in enumerate(vectors):
             if stride == -1:
                 vector, n = self.code.shuffle([vector], range(lanes)[::-1]), n + 1 - lanes
-            if run[0].operand == self.past_the_cache:
-                self.instructions.store_past_the_cache(array.address_of(first + n), vector)
+            if run[0].operand == self.non_temporal:
+                self.instructions.store_non_temporal(array.address_of(first + n), vector)
             else:
                 array[ramp(first + n, 1, lanes)] = vector
 

@@ -1,7 +1,7 @@
 """A CPU as a target."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,77 +10,65 @@ from foldry.abi.program import Program
 from foldry.abi.variant import Binary, Specialisation
 from foldry.compiler.ir.graph import Graph
 from foldry.compiler.ir.kernel import Kernel
-from foldry.core.sizes import Size
 from foldry.runtime.cpu.device import Host
 from foldry.runtime.plan import Plan
-from foldry.schedules.cpu import fit as cpu_fit
-from foldry.schedules.cpu import preset as schedules
-from foldry.schedules.cpu import rule as cpu_rule
-from foldry.schedules.cpu import space as cpu_space
-from foldry.schedules.cpu.machines import CPUS, Cpu
-from foldry.schedules.cpu.preset import CpuSchedule
-from foldry.targets.cpu import portable, timing
+from foldry.schedules.cpu import lowering, rule
+from foldry.schedules.cpu.layout import layouts
+from foldry.schedules.cpu.machines import CPUS, Cpu, on_this_host
+from foldry.schedules.cpu.preset import GENERAL, CpuSchedule
+from foldry.schedules.fitting import Steps
+from foldry.schedules.loops import Limits
+from foldry.schedules.passes import Passes
+from foldry.targets.cpu import timing
+from foldry.targets.scheduling import TreeTarget
 
 
 @dataclass(frozen=True)
-class CpuTarget:
+class CpuTarget(TreeTarget):
     cpu: Cpu
-    schedule_type = CpuSchedule
+    preset = CpuSchedule
+    for_any_loops = GENERAL
 
     @property
     def device(self) -> Host:
         return Host(self.cpu.name, self.cpu.triple, self.cpu.features)
 
+    @property
+    def limits(self) -> Limits:
+        return self.cpu.limits
+
     def adapted(self, graph: Graph) -> Graph:
         return graph
 
-    def schedule(
-        self, kernel: Kernel, geometry: Geometry, pinned: CpuSchedule | None
-    ) -> CpuSchedule:
-        if pinned is None:
-            return cpu_rule.default(kernel, geometry, self.cpu)
-        return cpu_fit.fit(pinned, kernel, geometry)
+    def candidates(self, kernel: Kernel, geometry: Geometry) -> Iterator[CpuSchedule]:
+        for layout in layouts(kernel, geometry, self.cpu):
+            yield rule.completed(layout, kernel, geometry, self.cpu)
 
-    def specialisation(
-        self, kernel: Kernel, geometry: Geometry, schedule: CpuSchedule
-    ) -> Specialisation:
-        return schedules.specialisation(geometry, schedule)
+    def specialisation(self, kernel: Kernel, geometry: Geometry, schedule: Steps) -> Specialisation:
+        return lowering.specialisation(geometry, self.loops(kernel, geometry, schedule))
 
-    def build(
-        self, name: str, kernel: Kernel, specialisation: Specialisation, schedule: CpuSchedule
-    ) -> Binary:
-        from foldry.targets.cpu import build  # imports TVM
+    def passes(self, kernel: Kernel, assumed: Specialisation, schedule: Steps) -> Passes:
+        loops = self.compiled_loops(kernel, assumed, schedule)
+        return lowering.passes(kernel, assumed, loops, self.limits)
 
-        return build.binary(name, kernel, specialisation, schedule, self.cpu)
+    def build(self, name: str, kernel: Kernel, assumed: Specialisation, schedule: Steps) -> Binary:
+        from foldry.targets.cpu import build  # It imports TVM.
 
-    def source(
-        self, name: str, kernel: Kernel, specialisation: Specialisation, schedule: CpuSchedule
-    ) -> str:
+        return build.binary(name, self.passes(kernel, assumed, schedule), self.cpu)
+
+    def source(self, name: str, kernel: Kernel, assumed: Specialisation, schedule: Steps) -> str:
         from foldry.targets.cpu import build
 
-        return build.assembly(name, kernel, specialisation, schedule, self.cpu)
+        return build.assembly(name, self.passes(kernel, assumed, schedule), self.cpu)
 
     def llvm_ir(
-        self, name: str, kernel: Kernel, specialisation: Specialisation, schedule: CpuSchedule
+        self, name: str, kernel: Kernel, assumed: Specialisation, schedule: Steps
     ) -> tuple[str, Binary]:
         """For linking with other code. The binary describes the passes, and holds no code."""
         from foldry.targets.cpu import build
 
-        module, described = build.generate(name, kernel, specialisation, schedule, self.cpu)
+        module, described = build.generate(name, self.passes(kernel, assumed, schedule), self.cpu)
         return str(module.inspect_source("ll")), described
-
-    def needs(
-        self, kernel: Kernel, specialisation: Specialisation, schedule: CpuSchedule
-    ) -> Iterable[Size]:
-        return portable.needs(kernel, specialisation, schedule)
-
-    def general(self, kernel: Kernel, specialisation: Specialisation) -> CpuSchedule:
-        return portable.GENERAL
-
-    def neighbours(
-        self, kernel: Kernel, geometry: Geometry, schedule: CpuSchedule
-    ) -> Iterable[CpuSchedule]:
-        return cpu_space.neighbours(kernel, geometry, schedule, self.cpu)
 
     def timer(self, program: Program, plan: Plan, examples: Sequence[Any]) -> Callable[[], float]:
         launch = self.device.launcher(program, plan, examples)
@@ -99,4 +87,5 @@ def named(name: str) -> CpuTarget:
     if not family:
         known = ", ".join(["cpu", "x86", *(cpu.name for cpu in CPUS)])
         raise ValueError(f"unknown target {name!r}; the CPU targets are {known}")
-    return next((target for target in family if not target.device.lacking()), family[-1])
+    runnable = (CpuTarget(on_this_host(x.cpu)) for x in family if not x.device.lacking())
+    return next(runnable, family[-1])

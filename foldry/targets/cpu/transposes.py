@@ -6,7 +6,7 @@ one piece and is transposed in registers.
 
 from collections.abc import Sequence
 
-from foldry.schedules.cpu.preset import DENSE_STRIDE
+from foldry.schedules.cpu.lowering import DENSE_STRIDE
 from foldry.targets.tir.code import Array, Code, Int, Value, ramp
 
 

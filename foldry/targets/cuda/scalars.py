@@ -9,11 +9,11 @@ import numpy as np
 from foldry.compiler import ir
 from foldry.compiler.ir import Node, Op, places
 from foldry.compiler.ir.kernel import Place, Store
-from foldry.compiler.ir.nest import Nest
+from foldry.compiler.ir.tree import Tree
 from foldry.core import dtypes, sizes
 from foldry.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType
 from foldry.targets.tir.code import Code, Value, integer, tirx, tvm, type_name
-from foldry.targets.tir.emitter import Emitter
+from foldry.targets.tir.walker import Walker
 
 # Stands in for TVM's own, which wants headers that NVRTC does not ship with.
 PRELUDE = """\
@@ -110,13 +110,13 @@ class CudaCode(Code):
         return value.cast(dtype)
 
 
-class ScalarEmitter(Emitter):
+class ScalarEmitter(Walker):
     code: CudaCode
 
     def __init__(
-        self, nest: Nest, code: CudaCode, words: Mapping[str, Value], widths: Sequence[int]
+        self, loops: Tree, code: CudaCode, words: Mapping[str, Value], widths: Sequence[int]
     ) -> None:
-        super().__init__(nest, code, words, INT32 if nest.compact else INT64)
+        super().__init__(loops, code, words, INT32 if loops.nest.compact else INT64)
         self.widths = dict(enumerate(widths))  # of the accesses that are sure to be aligned
 
     def constant(self, node: Node) -> Value:

@@ -7,7 +7,8 @@ Written straight out, each 16 bytes would fill half a sector, and softmax over r
 from collections.abc import Sequence
 
 from foldry.core.dtypes import INT64, UINT32
-from foldry.schedules.cuda.preset import ACCESS_BYTES, WARP
+from foldry.schedules.cuda.lowering import ACCESS_BYTES
+from foldry.schedules.steps import WARP
 from foldry.targets.cuda.scalars import CudaCode
 from foldry.targets.tir.code import Value, tirx
 

@@ -1,31 +1,34 @@
 """An NVIDIA GPU as a target."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from foldry.abi import variant
 from foldry.abi.geometry import Geometry
 from foldry.abi.program import Program
 from foldry.abi.variant import Binary, Specialisation
 from foldry.compiler.ir.graph import Graph
 from foldry.compiler.ir.kernel import Kernel
-from foldry.core.sizes import Size, symbol
+from foldry.core.sizes import Size
 from foldry.runtime.cuda import device as cuda
 from foldry.runtime.cuda import driver as cuda_driver
 from foldry.runtime.plan import Plan
-from foldry.schedules.cuda import preset as schedules
-from foldry.schedules.cuda import rule as cuda_rule
-from foldry.schedules.cuda.preset import CudaSchedule
+from foldry.schedules.cuda import lowering, rule
+from foldry.schedules.cuda.preset import GENERAL, CudaSchedule
+from foldry.schedules.fitting import Fitted, Steps
+from foldry.schedules.passes import Passes
+from foldry.targets.scheduling import TreeTarget
 
 OLDEST = 80
 
 
 @dataclass(frozen=True)
-class CudaTarget:
+class CudaTarget(TreeTarget):
     arch: str
-    schedule_type = CudaSchedule
+    preset = CudaSchedule
+    for_any_loops = GENERAL
+    limits = lowering.LIMITS
 
     @property
     def device(self) -> cuda.Gpu:
@@ -34,63 +37,36 @@ class CudaTarget:
     def adapted(self, graph: Graph) -> Graph:
         return graph
 
-    def schedule(
-        self, kernel: Kernel, geometry: Geometry, pinned: CudaSchedule | None
-    ) -> CudaSchedule:
-        if pinned is None:
-            return cuda_rule.default(kernel, geometry)
-        return cuda_rule.fit(pinned, kernel, geometry)
+    def candidates(self, kernel: Kernel, geometry: Geometry) -> Iterator[CudaSchedule]:
+        return rule.candidates(kernel, geometry)
 
-    def specialisation(
-        self, kernel: Kernel, geometry: Geometry, schedule: CudaSchedule
-    ) -> Specialisation:
-        return schedules.specialisation(geometry, schedule)
+    def fit(self, kernel: Kernel, geometry: Geometry, wanted: Steps) -> Fitted[Any]:
+        schedule, changes = super().fit(kernel, geometry, wanted)
+        if isinstance(schedule, CudaSchedule):
+            schedule = rule.with_widths(schedule, kernel, geometry)
+        return Fitted(schedule, changes)
 
-    def build(
-        self, name: str, kernel: Kernel, specialisation: Specialisation, schedule: CudaSchedule
-    ) -> Binary:
-        from foldry.targets.cuda import build  # imports TVM
+    def specialisation(self, kernel: Kernel, geometry: Geometry, schedule: Steps) -> Specialisation:
+        return lowering.specialisation(kernel, geometry, self.loops(kernel, geometry, schedule))
 
-        return build.binary(name, kernel, specialisation, schedule, self.arch)
+    def passes(self, kernel: Kernel, assumed: Specialisation, schedule: Steps) -> Passes:
+        return lowering.passes(kernel, assumed, self.compiled_loops(kernel, assumed, schedule))
 
-    def source(
-        self, name: str, kernel: Kernel, specialisation: Specialisation, schedule: CudaSchedule
-    ) -> str:
+    def build(self, name: str, kernel: Kernel, assumed: Specialisation, schedule: Steps) -> Binary:
+        from foldry.targets.cuda import build  # It imports TVM.
+
+        return build.binary(name, self.passes(kernel, assumed, schedule), assumed.widths, self.arch)
+
+    def source(self, name: str, kernel: Kernel, assumed: Specialisation, schedule: Steps) -> str:
         from foldry.targets.cuda import build
 
-        return build.generate(name, kernel, specialisation, schedule)[0]
+        return build.generate(name, self.passes(kernel, assumed, schedule), assumed.widths)[0]
 
-    def needs(
-        self, kernel: Kernel, specialisation: Specialisation, schedule: CudaSchedule
-    ) -> Iterator[Size]:
-        """The limits that `cuda_rule.fit` enforces."""
-
-        def multiple(size: Size, of: int) -> Size:
-            """0 if it is one, and else negative."""
-            return size // of * of - size
-
-        lane = schedules.assign_specialisation(specialisation, schedule).lane
-        extent = symbol(variant.extent_name(lane))
-        if schedule.lanes > 1:
-            yield extent - schedule.lanes
-        if schedule.rows == "resident":
-            yield schedule.lanes * schedule.team * schedule.unroll - extent
-        if schedule.rows == "resident" or (schedule.outer and schedule.vector == "reduced"):
-            yield multiple(extent, schedule.lanes)
-        for operand, width in enumerate(schedule.widths):
-            if width > 1:
-                alignment = symbol(variant.alignment_name(operand))
-                yield alignment - width * kernel.operands[operand].itemsize
-                steps = schedules.steps_to_align(specialisation.loops, operand, lane, schedule)
-                yield from (multiple(step, width) for step in steps)
-
-    def general(self, kernel: Kernel, specialisation: Specialisation) -> CudaSchedule:
-        return cuda_rule.GENERAL
-
-    def neighbours(
-        self, kernel: Kernel, geometry: Geometry, schedule: CudaSchedule
-    ) -> Iterable[CudaSchedule]:
-        return cuda_rule.neighbours(schedule)
+    def needs(self, kernel: Kernel, assumed: Specialisation, schedule: Steps) -> Iterator[Size]:
+        yield from super().needs(kernel, assumed, schedule)
+        yield from lowering.alignment_needs(
+            kernel, assumed, self.compiled_loops(kernel, assumed, schedule)
+        )
 
     def timer(self, program: Program, plan: Plan, examples: Sequence[Any]) -> Callable[[], float]:
         return self.device.timer(program, plan, examples)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from foldry.compiler.ir.reducers import Reducer, pairwise
 from foldry.core.dtypes import INT32, UINT32, DType
-from foldry.schedules.cuda.preset import WARP, CudaSchedule
+from foldry.schedules.steps import WARP
 from foldry.targets.cuda.scalars import ScalarEmitter
 from foldry.targets.tir.code import Array, Int, Value, integer, read, tirx, write
 
@@ -12,10 +12,12 @@ from foldry.targets.tir.code import Array, Int, Value, integer, read, tirx, writ
 class Team:
     """Its members are `pace` threads apart: 1 along a row, or a block's width down columns."""
 
-    def __init__(self, emitter: ScalarEmitter, schedule: CudaSchedule, thread: Value) -> None:
+    def __init__(
+        self, emitter: ScalarEmitter, size: int, threads: int, along_rows: bool, thread: Value
+    ) -> None:
         self.emitter, self.code, self.thread = emitter, emitter.code, thread
-        self.size, self.threads = schedule.team, schedule.threads
-        self.pace = 1 if schedule.vector == "reduced" else self.threads // self.size
+        self.size, self.threads = size, threads
+        self.pace = 1 if along_rows else self.threads // self.size
         self.member = thread // self.pace % self.size
         self.number = thread // self.size if self.pace == 1 else thread % self.pace  # in its block
         self.shared: dict[tuple[int, DType], Array] = {}

@@ -31,7 +31,7 @@ _ARITHMETIC = {
 
 
 @functools.cache
-def _spelled_out(
+def _decomposed(
     op: Op, attr: object, sources: tuple[DType, ...], dtype: DType
 ) -> tuple[State, Node] | None:
     """The operation in simpler ones, with the variables that stand for its operands."""
@@ -74,10 +74,6 @@ class Emitter(ABC):
     @abstractmethod
     def load(self, loads: Sequence[Node]) -> None:
         """Make these loads known. They come together so that neighbours can share instructions."""
-
-    @abstractmethod
-    def fold(self, folds: Sequence[Node]) -> None:
-        """Run sibling folds in one loop, and `finish` each."""
 
     @abstractmethod
     def instruction(self, node: Node, args: Sequence[Value]) -> Value | None:
@@ -134,10 +130,8 @@ class Emitter(ABC):
         return integer(sum(steps) + self.size(place.offset), self.index_type)
 
     def evaluate(self, roots: Sequence[Node]) -> list[Value]:
+        """The tree has placed their folds before this, so only the refolds are still to run."""
         pending = self._pending(roots)
-        if any(node.op in (Op.REDUCE, Op.FALLBACK) for node in pending):
-            self.hoist(roots)
-            pending = self._pending(roots)
         self.load([node for node in pending if node.op is Op.LOAD and not node.args])
         self.compute_all(pending)
         return [self.known[root] for root in roots]
@@ -153,33 +147,6 @@ class Emitter(ABC):
             return node in self.known or node.op in (*ir.FOLDS, Op.RARE, Op.FALLBACK)
 
         return [node for node in ir.walk(roots, stop) if node not in self.known]
-
-    def hoist(self, roots: Sequence[Node]) -> None:
-        """Compute all that the open loops already determine: the folds, and then the rest."""
-
-        def ready(node: Node) -> bool:
-            return self.nest.free(node) <= self.counters.keys()
-
-        def stop(node: Node) -> bool:
-            return node in self.known or node.op is Op.REFOLD
-
-        while True:
-            nodes = [node for node in ir.walk(roots, stop) if node not in self.known]
-            waiting: set[Node] = set()
-            siblings: dict[int, list[Node]] = {}
-            for node in nodes:
-                if any(arg in waiting for arg in node.args):
-                    waiting.add(node)
-                elif node.op is Op.REDUCE and ready(node):
-                    waiting.add(node)
-                    siblings.setdefault(node.role, []).append(node)
-            if not siblings:
-                break
-            for folds in siblings.values():
-                self.fold(folds)
-        if not all(map(ready, roots)):
-            outermost = ir.walk(roots, lambda node: stop(node) or ready(node))
-            self.evaluate([node for node in outermost if ready(node)])
 
     def finish(self, fold: Node, state: Sequence[Value]) -> None:
         """Record a fold's final state, which its parts may read in any type."""
@@ -244,8 +211,8 @@ class Emitter(ABC):
         if (value := self.instruction(node, args)) is not None:
             return value
         sources = tuple(arg.dtype for arg in args)
-        if spelled := _spelled_out(node.op, node.attr, sources, node.dtype):
-            return self.apply([spelled[1]], dict(zip(spelled[0], args, strict=True)))[0]
+        if simpler := _decomposed(node.op, node.attr, sources, node.dtype):
+            return self.apply([simpler[1]], dict(zip(simpler[0], args, strict=True)))[0]
         if node.op is Op.CAST:
             return self.code.let(args[0].cast(node.dtype).tir, node.dtype, lanes)
         table = _LOGICAL if node.dtype == BOOL else _ARITHMETIC
@@ -257,7 +224,8 @@ class Emitter(ABC):
 
     def _rare(self, node: Node) -> Value:
         condition, usually = self.evaluate([node.args[0], node.args[2]])
-        cell = self.code.allocate(node.dtype, max(value.lanes for value in self.known.values()))
+        given = (self.known[x] for x in ir.walk([node], self.known.__contains__) if x in self.known)
+        cell = self.code.allocate(node.dtype, max(self.lanes_of(node), *(x.lanes for x in given)))
         cell[0] = usually
         with self.code.when(self.any_lane(condition)), self.scope():
             (seldom,) = self.evaluate([node.args[1]])

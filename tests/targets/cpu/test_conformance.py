@@ -6,6 +6,7 @@ import fuzzing
 import matrix
 import numpy as np
 import pytest
+import random_steps
 
 import foldry
 
@@ -41,6 +42,11 @@ def test_avx512_compiles_on_any_x86_host(case):
 @pytest.mark.parametrize("seed", range(100))
 def test_random_program(seed):
     fuzzing.run_seed(seed)
+
+
+@pytest.mark.parametrize("seed", range(140))
+def test_random_legal_steps(seed):
+    random_steps.run_seed(seed)
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,13 @@ import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import foldry
+from foldry import pipeline
 from foldry.abi.program import Role
 from foldry.core import dtypes
 from foldry.runtime import arrays
 from foldry.runtime.plan import make_plan
+from foldry.schedules.cpu.machines import CPUS
+from foldry.targets.cpu.target import CpuTarget
 
 inf, nan = np.inf, np.nan
 
@@ -186,12 +189,15 @@ def test_cross_entropy(rng, rows):
     module = foldry.compile(foldry.trace(loss, z, y))
     assert_allclose(module(z, y), loss(z.astype(float), y), rtol=5e-4)
     assert len(module.kernels) <= 4  # two of them check the indices
+    with pytest.raises(IndexError, match="out of bounds"):
+        module(z, y + 128_256)
+    # Whether a row stays in the cache between stages depends on the machine.
+    module = pipeline.lazy_module(foldry.trace(loss, z, y), CpuTarget(CPUS[1]))
+    pipeline.plan_typical_call(module)
     (over_logits,) = (k for k in module.kernels if k.geometry.count(Role.REDUCED) == 128_256)
     assert over_logits.schedule.rows == "merged"
     assert rows > 1 or over_logits.schedule.split
     assert workspace_bytes(loss, z, y) < z.nbytes / 20
-    with pytest.raises(IndexError, match="out of bounds"):
-        module(z, y + 128_256)
 
 
 def test_global_norm_of_gradients(rng):
