@@ -58,7 +58,7 @@ def gathered_elements(roots: Sequence[Node], *, are_results: bool) -> Size:
         for node in ir.walk(assembler.in_results(roots) if are_results else roots)
         if node.op in PIECEWISE and not _is_compact(node)
         for piece in composites.pieces(node)
-        if composites.gathered_axes(piece, node)
+        if len(node.shape) - 1 in composites.gathered_axes(piece, node)
     )
 
 

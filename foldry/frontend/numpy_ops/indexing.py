@@ -24,7 +24,7 @@ from foldry.frontend.tracing.operands import cast, lift, ragged
 from foldry.frontend.tracing.scalars import Number, as_shape, as_size, depends_on_data
 from foldry.frontend.tracing.tracer import Origin, Tracer, implements
 
-# A kernel gathers one element at a time, so NumPy's copies are faster past this many.
+# Within a row a kernel gathers one element at a time, so NumPy's copies are faster past this many.
 MOST_GATHERED = 2**14
 
 _EVERYTHING = slice(None)
@@ -191,8 +191,6 @@ def _pick(x: Tracer, arrays: dict[int, Tracer], place: int) -> Tracer:
             f"shape mismatch: indexing arrays could not be broadcast together with shapes {shapes}"
         ) from None
     others = [axis for axis in range(x.ndim) if axis not in arrays]
-    row = sizes.product(x.dims[axis] for axis in others)
-    x.recording.hand_over("gathering whole rows", sizes.product(picked) * (row - 1) - MOST_GATHERED)
     before, after = others[:place], others[place:]
     shape = (*(x.dims[axis] for axis in before), *picked, *(x.dims[axis] for axis in after))
     indices = {axis: counter(shape, i) for i, axis in enumerate(before)}

@@ -167,6 +167,9 @@ def _cost(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> float:
             visits //= min(schedule.block, trips[lane - 1])
         in_runs = any(paces[number] == 1 for number in flattened)
         cost += visits * _access_cost(paces[lane], schedule.lanes, in_runs)
+        # The index of a gathered row changes along the loops that do not move its operand.
+        if any(paces) and not paces[lane] and any(each[operand] for each in geometry.gathered):
+            cost += math.prod(trips) * 2 * schedule.lanes
         # Going down a matrix a column at a time pulls in each cache line once for every column.
         finest = min(moving, key=paces.__getitem__, default=lane)
         column_by_column = finest not in (lane, *moving[-1:]) and finest in geometry.of(Role.KEPT)

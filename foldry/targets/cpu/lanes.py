@@ -136,11 +136,13 @@ class LaneEmitter(Walker):
     def _gathered_index(self, node: Node) -> Value:
         stride, lanes = self._along_lanes(node.place)
         indices = self.evaluate(node.args)
-        width = max(lanes, *(index.lanes for index in indices))
+        steps = self.nest.operands[node.place.operand].gathered
+        width = max(index.lanes for index in indices)
+        if width == 1:  # The lanes lie within one row, and a ramp lets them load as one vector.
+            moves = (x * integer(self.size(n)) for x, n in zip(indices, steps, strict=False))
+            return ramp(sum(moves, integer(self.index(node.place))), stride, lanes)
         total = ramp(self.index(node.place), stride, lanes).splat(width)
-        for index, step in zip(
-            indices, self.nest.operands[node.place.operand].gathered, strict=False
-        ):
+        for index, step in zip(indices, steps, strict=False):
             total += index.splat(width) * integer(self.size(step)).splat(width)
         return total
 
