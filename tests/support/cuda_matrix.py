@@ -51,7 +51,7 @@ def _random_steps(seed):
     return f"steps-{seed}", Case(f"steps-{seed}", fn, lambda _: inputs), schedules
 
 
-def runs(every, programs):
+def runs(every, programs, steps):
     """(name, case, schedule). Each schedule takes one case in `every`; random programs follow."""
     default = [(case.name, case, None) for case in CASES]
     pinned = [
@@ -63,5 +63,5 @@ def runs(every, programs):
         *default,
         *pinned,
         *map(_random_run, range(programs)),
-        *map(_random_steps, range(2 * programs)),
+        *map(_random_steps, range(steps)),
     ]

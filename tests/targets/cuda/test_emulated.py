@@ -14,7 +14,7 @@ from foldry import CudaSchedule
 from foldry.targets.cuda import nvrtc
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
-RUNS = {name: (case, schedule) for name, case, schedule in runs(every=13, programs=12)}
+RUNS = {name: (case, schedule) for name, case, schedule in runs(every=13, programs=12, steps=24)}
 
 
 @pytest.fixture(scope="module")

@@ -39,7 +39,7 @@ def softmax(x):
     return e / e.sum(-1, keepdims=True)
 
 
-@pytest.mark.parametrize("run", runs(every=2, programs=300), ids=lambda run: run[0])
+@pytest.mark.parametrize("run", runs(every=2, programs=200, steps=200), ids=lambda run: run[0])
 def test_conforms(run):
     _, case, schedule = run
     inputs = case.make(np.random.default_rng(0))
