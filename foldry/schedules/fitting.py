@@ -63,11 +63,11 @@ def _applied(
     needs: list[tuple[Any, Need]] = []
     for part, step in sorted(schedule.expand(roles, split), key=lambda each: each[1].is_last):
         try:
-            loops = step.apply(loops, about, limits).checked(about, limits)
+            loops = limits.after(step, loops, about)
         except ScheduleError as error:
             return Applied(loops, (*needs, (part, Need(-1, str(error)))))
         needs += [(part, need) for need in loops.needs[len(needs) :]]
-    return Applied(loops.finished(limits), tuple(needs))
+    return Applied(limits.finish(loops), tuple(needs))
 
 
 @functools.lru_cache(maxsize=8192)

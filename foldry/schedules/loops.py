@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from foldry.abi.geometry import loop_names
 from foldry.abi.program import Role
@@ -22,6 +22,12 @@ from foldry.schedules.profile import Profile
 
 COPIES = Kind.STREAM, Kind.UNROLLED
 _DEFAULT_THREADS = 256
+
+
+class Applicable(Protocol):
+    """A step, as far as this module has to know one."""
+
+    def apply(self, loops: Loops, about: Profile, limits: Limits) -> Loops: ...
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,14 @@ class Limits:
     @property
     def is_gpu(self) -> bool:
         return self.threads > 1
+
+    def after(self, step: Applicable, loops: Loops, about: Profile) -> Loops:
+        """A target whose code is no general loop nest overrides this and `finish`."""
+        return step.apply(loops, about, self).checked(about, self)
+
+    def finish(self, loops: Loops) -> Loops:
+        """Adds what the target does whether or not a step asks for it."""
+        return loops.finished(self)
 
 
 class Need(NamedTuple):
@@ -67,6 +81,11 @@ class Loops:
     search: bool = False
     prefetch: bool = False
     non_temporal: bool = False
+    # Only a tile program has the next four.
+    tile: int = 0  # It is the capacity of a tile, in elements.
+    spread: tuple[int, ...] = ()  # These axes were reduced, and now each step has its own chunks.
+    cached: frozenset[str] = frozenset()  # It holds the `of` of each cache of operands.
+    blocked: bool = False  # Each pass has yet to move a kept loop inside its tiles of lanes.
     needs: tuple[Need, ...] = field(default=(), compare=False)
 
     @staticmethod

@@ -56,11 +56,13 @@ def text(trees: Sequence[Tree], names: Names) -> str:
     """Of a kernel's passes."""
     lines = []
     for number, each in enumerate(trees, 1):
+        printer = _Printer(each, names)
         lines += [f"# pass {number} of {len(trees)}"] * (len(trees) > 1)
+        lines += map(printer.note, each.notes)
         if each.buffer:
             room = f"{each.buffer.nbytes} bytes of " * bool(each.buffer.nbytes)
             lines.append(f"# rows are cached in {room}{each.buffer.scope}")
-        lines += _Printer(each, names).body(each.body)
+        lines += printer.body(each.body)
     return "\n".join(line if len(line) <= _WIDTH else line[: _WIDTH - 3] + "..." for line in lines)
 
 
@@ -70,6 +72,10 @@ class _Printer:
         self.values: dict[Node, str] = {}
         self.counts: Counter[str] = Counter()
         self.open: dict[int, Level] = {}  # the innermost open level of each axis
+
+    def note(self, note: tree.Note) -> str:
+        arrays = ", ".join(dict.fromkeys(map(self._array, note.operands)))
+        return f"# {note.text}" + f": {arrays}" * bool(arrays)
 
     def body(self, body: tree.Body) -> Iterator[str]:
         for statement in body:
@@ -105,8 +111,8 @@ class _Printer:
             return
         level, outer = levels[0], self.open
         kind = "" if level.kind is Kind.SERIAL else f"{level.kind} "
-        own = (x for x in jammed if x.axis == level.axis and x.trips > 1)
-        notes = [f"{x.kind} {x.trips}" for x in own]
+        own = (x for x in jammed if x.axis == level.axis and x.trips != 1)
+        notes = [f"{x.kind} {x.trips}" if x.trips else str(x.kind) for x in own]
         if level.kind is Kind.TASK and self.tree.threads > 1 and not levels[1:]:
             notes.append(f"in blocks of {self.tree.threads} threads")
         yield ", ".join([f"{kind}for {level.name} in range({self._range(level)})", *notes]) + ":"
@@ -118,7 +124,8 @@ class _Printer:
         )
 
     def _range(self, level: Level) -> str:
-        window, step = self.nest.window, f", {level.step}" * (level.step > 1)
+        given = (x.name for x in self.tree.levels if x.axis == level.axis and x != level)
+        window, step = self.nest.window, f", {level.step or next(given)}" * (level.step != 1)
         if around := self.open.get(level.axis):
             return f"{around.name}, {around.name} + {around.step}{step}"
         if window and window.loop == level.axis:

@@ -35,7 +35,10 @@ class Schedule:
         return self.then(steps.Reorder(loops))
 
     def vectorize(self, loop: str, lanes: int | None = None) -> Schedule:
-        """Take `lanes` steps of `loop` as one vector, or all the steps of a split's inner loop."""
+        """Take `lanes` steps of `loop` as one vector, or all the steps of a split's inner loop.
+
+        On Ascend a tile spans the loop, and `lanes` is the capacity of that whole tile.
+        """
         return self.then(steps.Vectorize(loop, lanes))
 
     def unroll(self, loop: str, factor: int | None = None, *, streams: bool = False) -> Schedule:
@@ -48,9 +51,15 @@ class Schedule:
         """Share out a kept loop with those outside it, or a reduced one among tasks or threads."""
         return self.then(steps.Parallel(loop, tasks, grain, threads))
 
-    def cache(self, *, nbytes: int = CACHE_BYTES) -> Schedule:
-        """Keep a row's values for its later stages, instead of computing them again."""
-        return self.then(steps.Cache(nbytes))
+    def cache(
+        self, *, nbytes: int = CACHE_BYTES, of: str = "rows", blocked: bool = False
+    ) -> Schedule:
+        """Keep a row's values for its later stages, instead of computing them again.
+
+        Ascend also has caches `of` "broadcasts" and of the operands of "nested" reductions. With
+        `blocked`, each pass reorders its kept loops so that it meets a broadcast again sooner.
+        """
+        return self.then(steps.Cache(nbytes, of, blocked))
 
     def one_pass(self) -> Schedule:
         """Merge dependent stages, such as a maximum and the sum of exponentials after it."""

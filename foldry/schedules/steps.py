@@ -54,7 +54,7 @@ class Step(ABC):
         for name, value in self.arguments.items():
             is_keyword = name not in ("loop", "loops", "factor", "lanes", "name")
             values = value if name == "loops" else [value]
-            shown += [f"{name}={value}"] if is_keyword else map(repr, values)
+            shown += [f"{name}={value!r}"] if is_keyword else map(repr, values)
         return f"{self.method}({', '.join(shown)})"
 
 
@@ -257,15 +257,24 @@ class Parallel(Step):
 
 @dataclass(frozen=True, repr=False)
 class Cache(Step):
-    """Keeps costly values between stages in `nbytes` of stack, or a row in a GPU's registers."""
+    """Keeps costly values between stages in `nbytes` of stack, or a row in a GPU's registers.
+
+    Ascend keeps rows in its Unified Buffer, and can also keep the operands that a core meets again.
+    """
 
     nbytes: int = CACHE_BYTES
+    of: str = "rows"
+    blocked: bool = False
     method, is_last = "cache", True
 
     def check(self) -> None:
         _check_count("the number of bytes", self.nbytes)
+        is_known = self.of in ("rows", "broadcasts", "nested")
+        require(is_known, f"a cache is of 'rows', 'broadcasts' or 'nested', not {self.of!r}")
+        require(self.of == "broadcasts" or not self.blocked, "only broadcasts can be blocked")
 
     def apply(self, loops: Loops, about: Profile, limits: Limits) -> Loops:
+        require(self.of == "rows", f"{limits.name} leaves operands to its hardware's caches")
         reduced = loops.of(Role.REDUCED)
         axes = {level.axis for level in (*reduced, *loops.of(Role.REDUCED, loops.flat))}
         require(reduced and len(reduced if limits.is_gpu else axes) == 1, "a row must be one loop")

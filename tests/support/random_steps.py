@@ -15,6 +15,7 @@ from foldry import Schedule, ScheduleError, pipeline
 from foldry.abi.variant import Binary
 from foldry.runtime import arrays
 from foldry.runtime.plan import make_plan
+from foldry.schedules.ascend import AscendSchedule
 from foldry.targets.names import resolve
 
 _MOST_COPIES = 64  # More would only make the compile slow.
@@ -44,11 +45,24 @@ def _one_more(choose, schedule, loops):
     return choose.choice(moves + moves + flags)()
 
 
+def _one_more_on_tiles(choose, schedule, loops):
+    names = [level.name for level in loops.rolled]
+    loop, of = choose.choice(names), choose.choice(["rows", "broadcasts", "nested"])
+    moves = [
+        lambda: schedule.reorder(*choose.sample(names, min(2, len(names)))),
+        lambda: schedule.vectorize(loop, choose.choice([None, 256, 1024])),
+        lambda: schedule.parallel(loop),
+    ]
+    flags = [lambda: schedule.cache(of=of, blocked=choose.random() < 0.3), schedule.one_pass]
+    return choose.choice(moves + moves + flags)()
+
+
 def _draw(choose, target, kernel, geometry):
+    one_more = _one_more_on_tiles if target.preset is AscendSchedule else _one_more
     schedule = Schedule()
     for _ in range(choose.choice([5, 15, 30, 60])):
         try:
-            longer = _one_more(choose, schedule, target.loops(kernel, geometry, schedule))
+            longer = one_more(choose, schedule, target.loops(kernel, geometry, schedule))
         except ScheduleError:
             continue
         is_new = longer.steps[-1] not in schedule.steps

@@ -32,6 +32,7 @@ class Kind(StrEnum):
     STREAM = "streams"  # It is unrolled, and each copy reads its own part of the row.
     UNROLLED = "unrolled"
     THREAD = "threads"
+    ROW = "a step to each row"  # Its steps lie down a tile, whose rows are vectors.
     LANE = "vectorized"
 
 
@@ -40,7 +41,9 @@ class Level(NamedTuple):
     axis: int
     kind: Kind = Kind.SERIAL
     trips: int = 0  # An axis's outermost level has none of its own, and covers the whole extent.
-    step: int = 1  # It is counted in elements of the axis.
+    # It is counted in elements of the axis. 0 leaves it to the launch, which gives the trips of
+    # the axis's jammed level as an argument of that level's name.
+    step: int = 1
     inner_step: int = 0  # It is that of the next rolled level on this axis, if there is one.
     in_state: bool = (
         False  # It is kept but lies inside a reduced loop, so states have it as an axis.
@@ -114,8 +117,15 @@ Body: TypeAlias = tuple[Statement, ...]
 class Buffer(NamedTuple):
     """Where rows wait between the stages that read them."""
 
-    scope: str  # It is "stack" or "registers".
+    scope: str  # It is "stack", "registers" or "the Unified Buffer".
     nbytes: int = 0
+
+
+class Note(NamedTuple):
+    """Tells a reader what holds for a whole pass, or for some of its operands."""
+
+    text: str
+    operands: tuple[int, ...] = ()
 
 
 class Tree(NamedTuple):
@@ -124,6 +134,7 @@ class Tree(NamedTuple):
     body: Body
     buffer: Buffer | None = None
     threads: int = 1  # in a block of a GPU
+    notes: tuple[Note, ...] = ()
 
 
 def trips(levels: Iterable[Level], *kinds: Kind) -> int:

@@ -10,67 +10,105 @@ from foldry.abi.variant import WORKSPACE, Derived, Specialisation
 from foldry.compiler import ir
 from foldry.compiler.ir import Node, Op
 from foldry.compiler.ir.kernel import Kernel
-from foldry.compiler.ir.nest import Loop, Nest, Operand
+from foldry.compiler.ir.nest import Loop, Nest, Operand, specialise
+from foldry.compiler.passes import one_pass
+from foldry.compiler.passes.accumulation import narrow_positions
 from foldry.compiler.passes.splitting import CHUNKS, chunking, split
 from foldry.core import sizes
 from foldry.core.dtypes import FLOAT32, FLOAT64, INT32
 from foldry.core.sizes import Size
 from foldry.runtime.ascend.products import BLOCK_BYTES, Product
 from foldry.runtime.ascend.tiling import LEAST_STEPS
-from foldry.schedules.ascend.preset import (
+from foldry.schedules.ascend.residency import Staying, cached, depth, loop_to_block
+from foldry.schedules.ascend.steps import tiled_over
+from foldry.schedules.ascend.tiles import (
     LEAST_CHUNK,
     STATES_A_BLOCK,
-    AscendSchedule,
+    FromSizes,
+    Pass,
     Tiled,
     chunk_multiple,
-    tiled_nest,
 )
-from foldry.schedules.ascend.residency import Staying, blocked, cached, depth
+from foldry.schedules.loops import Loops, naive
 
+# Rounding a chunk up can halve their number, so a core asks for two blocks of states.
+_LEAST_STATES_A_CORE = 2 * STATES_A_BLOCK
+_STRIPS_A_CORE = 3  # A map that has this many can keep every core busy in two waves.
 _MOST_STATES_A_CORE = 1024  # more would only enlarge the workspace
 _ELEMENTS_A_STATE = 16  # of the largest operand, at least, when chunks shrink to fit a cache
 
 
 class Passes(NamedTuple):
-    nests: list[tuple[Nest, Tiled]]  # to launch in turn
+    passes: list[Pass]  # to launch in turn
     workspace: Size = 0
     derived: Derived = ()
 
 
+def tiled_nest(kernel: Kernel, assumed: Specialisation, loops: Loops) -> Nest:
+    nest, step = narrow_positions(specialise(kernel, assumed)), Tiled.read(loops).step
+    if step is not None and not nest.of(Role.REDUCED):
+        axes = list(nest.loops)
+        axes[step] = axes[step]._replace(role=Role.REDUCED)
+        stores = tuple(store._replace(per_element=True) for store in nest.stores)
+        nest = dataclasses.replace(nest, loops=tuple(axes), stores=stores)
+    return nest.with_values(one_pass.merge_stages(nest.values)) if loops.one_pass else nest
+
+
 def passes(
-    kernel: Kernel, assumed: Specialisation, schedule: AscendSchedule, product: Product
+    kernel: Kernel, assumed: Specialisation, loops: Loops, from_sizes: FromSizes, product: Product
 ) -> Passes:
-    nest, tiled = tiled_nest(kernel, assumed, schedule)
-    if assumed.split is None:
-        return Passes([(nest, blocked(nest, tiled, schedule))])
-    nests, _ = split(nest, assumed.split)
+    def scheduled(nest: Nest) -> Pass:
+        merges = loops.chunks and not nest.window
+        return Pass(nest, _merging(nest, loops) if merges else _blocked(nest, loops), from_sizes)
+
+    nest, tiled = tiled_nest(kernel, assumed, loops), Tiled.read(loops)
+    if not loops.chunks:
+        return Passes([scheduled(nest)])
+    axis = loops.chunks.axis
+    nests, _ = split(nest, axis)
     kept, reduced = (sizes.product(nest.loops[n].extent for n in nest.of(role)) for role in Role)
-    outside = (n for n in nest.of(Role.REDUCED) if schedule.spread and n < assumed.split)
-    spread = {n: nest.loops[n].extent for n in outside}
+    spread = {n: nest.loops[n].extent for n in loops.spread}
     around = sizes.product(spread.values())
     pitch = sizes.maximum(kept, STATES_A_BLOCK)  # so that a few states do not tie cores together
     added = nests[-1].operands[len(nest.operands) :]
     states, workspace = _own_states(added, kept, pitch, around * sizes.symbol(CHUNKS))
     nests = [_spread(_with_states(each, len(nest.operands), states), spread) for each in nests]
 
-    # Rounding the chunk up can halve their number, so ask for two blocks of states a core.
-    extent, multiple = nest.loops[assumed.split].extent, chunk_multiple(assumed.split, tiled)
-    few_kept = sizes.ceil_divide(2 * STATES_A_BLOCK, pitch) * product.cores
+    extent, multiple = nest.loops[axis].extent, chunk_multiple(axis, tiled.column)
+    few_kept = sizes.ceil_divide(_LEAST_STATES_A_CORE, pitch) * product.cores
     many_kept = sizes.ceil_divide(_MOST_STATES_A_CORE * product.cores, pitch)
     wanted = sizes.ceil_divide(sizes.minimum(few_kept, many_kept), around)
-    cache = cached(nests[0], blocked(nests[0], tiled, schedule), schedule, product)
-    to_fit = _chunks_to_fit(nests[0], tiled, cache)
+    to_fit = _chunks_to_fit(nests[0], tiled, cached(scheduled(nests[0]), product))
     derived = chunking(
         extent, sizes.maximum(wanted, to_fit), reduced // around // LEAST_CHUNK, multiple
     )
     if nests[-1].window:
-        # The map leaves no states, so its chunks can be short enough for every core in two waves.
-        strips = sizes.maximum(sizes.ceil_divide(3 * product.cores, around), to_fit)
+        # The map leaves no states, so its chunks can be shorter.
+        strips = sizes.maximum(sizes.ceil_divide(_STRIPS_A_CORE * product.cores, around), to_fit)
         nests[-1], more = _in_strips(nests[-1], strips, multiple)
         derived += more
-    merging = Tiled(tiled.lane, len(nest.loops), "columns")
-    tilings = [blocked(each, tiled, schedule) if each.window else merging for each in nests]
-    return Passes(list(zip(nests, tilings, strict=True)), workspace, derived)
+    return Passes(list(map(scheduled, nests)), workspace, derived)
+
+
+def _blocked(nest: Nest, loops: Loops) -> Loops:
+    """The passes of a split read different operands, so each finds its own loop to move."""
+    if not loops.blocked:
+        return loops
+    inner = loop_to_block(nest, Tiled.read(loops))
+    kept = sorted(loops.of(Role.KEPT), key=lambda level: level.axis == inner)
+    return dataclasses.replace(loops, blocked=False).with_levels(
+        [*kept, *loops.rolled[len(kept) :]]
+    )
+
+
+def _merging(nest: Nest, loops: Loops) -> Loops:
+    """Tiles of columns walk down the chunks. The kept loops keep their order around the lanes."""
+    merging, lane = naive(tuple(loop.role for loop in nest.loops)), Tiled.read(loops).lane
+    kept = [level for level in loops.of(Role.KEPT) if level.axis in nest.of(Role.KEPT)]
+    kept.sort(key=lambda level: level.axis == lane)
+    merging = dataclasses.replace(merging, tile=loops.tile, cached=loops.cached)
+    merging = merging.with_levels([*kept, *merging.rolled[len(kept) :]])
+    return tiled_over(merging, down=len(nest.loops) - 1, along=lane)
 
 
 def _in_strips(nest: Nest, wanted: Size, multiple: int) -> tuple[Nest, Derived]:
@@ -114,7 +152,7 @@ def _chunks_to_fit(nest: Nest, tiled: Tiled, cache: Staying) -> Size:
         if loop in nest.free(load):
             lanes = LEAST_STEPS if tiled.lane in nest.free(load) else 1
             steps = cache.room // lanes // depth(nest, load, {loop: 1})
-            multiple = chunk_multiple(loop, tiled)
+            multiple = chunk_multiple(loop, tiled.column)
             whole = sizes.maximum(steps // multiple, 1) * multiple
             needed = sizes.maximum(needed, sizes.ceil_divide(nest.loops[loop].extent, whole))
     if needed == 0:

@@ -1,26 +1,19 @@
-"""Ascend's schedule record, and what it makes of a kernel's loops."""
+"""`AscendSchedule`: the steps that most kernels want on the vector cores, as a record."""
 
-import dataclasses
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
-from foldry.abi.geometry import SHORT, Geometry
+from foldry.abi.geometry import Geometry, loop_names
 from foldry.abi.program import Role
-from foldry.abi.tile_program import Arrangement
-from foldry.abi.variant import COMPACT_REACH, LoopSpecialisation, Specialisation
-from foldry.compiler.ir.kernel import Kernel
-from foldry.compiler.ir.nest import Nest, specialise
-from foldry.compiler.passes import one_pass
-from foldry.compiler.passes.accumulation import narrow_positions
-from foldry.runtime.ascend.products import BLOCK_BYTES, PRODUCTS
-from foldry.runtime.ascend.tiling import LEAST_STEPS
+from foldry.runtime.ascend.products import PRODUCTS
+from foldry.schedules import presets, steps
+from foldry.schedules.ascend.tiles import LEVELS, STATES_A_BLOCK, TILES, chunk_multiple
 from foldry.schedules.cpu.preset import CpuSchedule
+from foldry.schedules.fitting import with_field
+from foldry.schedules.steps import Illegal, Step
 
-TILES = (8192, 4096, 2048, 1024, 512, 256)
-LEVELS = (8, 12, 32)  # a tree with n of them keeps n partial states, and merges under 2 ** n
-STATES_A_BLOCK = BLOCK_BYTES // 4
 _STATES_FOR_ANY_PRODUCT = STATES_A_BLOCK * max(product.cores for product in PRODUCTS)
-LEAST_CHUNK = 64  # reduced elements: the states in the workspace then add a few per cent of traffic
 
 
 @dataclass(frozen=True)
@@ -51,6 +44,39 @@ class AscendSchedule:
                 f"broadcasts are 'reloaded', 'cached' or 'blocked', not {self.broadcasts!r}"
             )
 
+    def expand(self, roles: Sequence[int], split: int | None) -> Iterator[tuple[Any, Step]]:
+        names = loop_names(roles)
+        kept, reduced = (presets.loops_named(name, roles) for name in ("kept", "reduced"))
+        along = reduced[-1] if reduced and self.vector == "reduced" else kept[-1]
+        if self.vector == "reduced" and not reduced and kept[1:]:  # A map's rows are kept too.
+            yield "vector", steps.Vectorize(names[kept[-2]])
+        yield "vector", steps.Vectorize(names[along], int(self.tile))
+        if split is not None:
+            yield "split", steps.Parallel(names[split])
+        elif self.split:
+            yield "split", Illegal("the kernel has no reduced loop")
+        if self.spread:
+            if not (around := [n for n in reduced if split is not None and n < split]):
+                yield "spread", Illegal("no reduced loop lies around one that is split")
+            yield from (("spread", steps.Parallel(names[n])) for n in around)
+        if self.rows != "recomputed":
+            yield "rows", steps.Cache() if self.rows == "resident" else steps.OnePass()
+        if self.broadcasts != "reloaded":
+            yield "broadcasts", steps.Cache(of="broadcasts", blocked=self.broadcasts == "blocked")
+        if self.nested and max(roles) > Role.REDUCED:
+            yield "nested", steps.Cache(of="nested")
+
+    def loop_to_split(self, geometry: Geometry) -> int | None:
+        if not self.split or not (reduced := geometry.of(Role.REDUCED)):
+            return None
+        if self.spread and reduced[1:]:
+            return _loop_to_spread_to(geometry)
+        return _loop_to_split(geometry, reduced[-1] if self.vector == "reduced" else None)
+
+    def weaker(self, part: Any) -> tuple["AscendSchedule", str, str]:
+        rows = "merged" if self.rows == "resident" else "recomputed"
+        return with_field(self, part, {"rows": rows, "broadcasts": "reloaded"}.get(part, False))
+
 
 @dataclass(frozen=True)
 class OnCpu:
@@ -61,50 +87,6 @@ class OnCpu:
 
     def __str__(self) -> str:
         return f"runs on the CPU target, since {self.reason}; {self.schedule}"
-
-
-class Tiled(NamedTuple):
-    """The loops that a tile spans. A map has no reduced one, unless a kept one stands in."""
-
-    lane: int
-    step: int | None
-    arrangement: Arrangement
-    inner: int | None = None  # a kept loop that runs inside the loop over tiles of lanes
-
-    @property
-    def row(self) -> int | None:
-        return self.lane if self.arrangement == "rows" else self.step
-
-    @property
-    def column(self) -> int:
-        return self.step if self.arrangement == "rows" and self.step is not None else self.lane
-
-
-def tiled_loops(form: Geometry | Specialisation, schedule: AscendSchedule) -> Tiled:
-    kept, reduced = ([n for n, x in enumerate(form.loops) if x[0] == role] for role in Role)
-    if reduced:
-        return Tiled(kept[-1], reduced[-1], "rows" if schedule.vector == "reduced" else "columns")
-    if schedule.vector == "reduced" and len(kept) > 1:
-        return Tiled(kept[-2], kept[-1], "rows")
-    return Tiled(kept[-1], None, "flat")
-
-
-def specialisation(geometry: Geometry, schedule: AscendSchedule) -> Specialisation:
-    """Compile in only which operands stand still, and which are contiguous along a tile."""
-    tiled = tiled_loops(geometry, schedule)
-    empty = any(loop.extent == 0 for loop in geometry.loops)
-    loops = []
-    for number, (role, extent, strides) in enumerate(geometry.loops):
-        known = {0, 1} if number in (tiled.lane, tiled.step) else {0}
-        if empty or extent == 1:
-            known = set()
-        short = role > Role.REDUCED and extent <= SHORT
-        fixed = tuple(stride if stride in known else None for stride in strides)
-        loops.append(LoopSpecialisation(int(role), extent if short else None, fixed))
-    cut = None
-    if schedule.split:
-        cut = _loop_to_spread_to(geometry) if schedule.spread else _loop_to_split(geometry, tiled)
-    return Specialisation(tuple(loops), len(geometry.gathered), geometry.reach < COMPACT_REACH, cut)
 
 
 def _loop_to_spread_to(geometry: Geometry) -> int:
@@ -118,47 +100,16 @@ def _loop_to_spread_to(geometry: Geometry) -> int:
     return inner[-1]
 
 
-def _loop_to_split(geometry: Geometry, tiled: Tiled) -> int:
+def _loop_to_split(geometry: Geometry, along_rows: int | None) -> int:
     """The one with the most chunks, unless one that lies outside the kept loops has enough.
 
     Chunks of that one follow each other through memory, so a map can be cut almost anywhere.
     """
-    reduced, lane = geometry.of(Role.REDUCED), geometry.loops[tiled.lane]
+    reduced, lane = geometry.of(Role.REDUCED), geometry.loops[geometry.of(Role.KEPT)[-1]]
     outermost = geometry.loops[reduced[0]]
     pairs = zip(outermost.strides, lane.strides, strict=True)
     outside = all(abs(down) > abs(along) for down, along in pairs if down and along)
     states = outermost.extent * geometry.count(Role.KEPT)
-    if outside and tiled.column == reduced[-1] != reduced[0] and states >= _STATES_FOR_ANY_PRODUCT:
+    if outside and along_rows not in (None, reduced[0]) and states >= _STATES_FOR_ANY_PRODUCT:
         return reduced[0]
-    return max(reduced, key=lambda n: geometry.loops[n].extent / chunk_multiple(n, tiled))
-
-
-def chunk_multiple(loop: int, tiled: Tiled) -> int:
-    return LEAST_STEPS if loop == tiled.column else 1
-
-
-def lane_multiple(nest: Nest) -> int:
-    """Lanes in such multiples keep each row of a tile of columns on a block."""
-    return BLOCK_BYTES // min(4, *(x.dtype.itemsize for x in nest.used_operands.values()))
-
-
-def tiled_nest(
-    kernel: Kernel, assumed: Specialisation, schedule: AscendSchedule
-) -> tuple[Nest, Tiled]:
-    nest, tiled = narrow_positions(specialise(kernel, assumed)), tiled_loops(assumed, schedule)
-    if tiled.step is not None and not nest.of(Role.REDUCED):
-        loops = list(nest.loops)
-        loops[tiled.step] = loops[tiled.step]._replace(role=Role.REDUCED)
-        stores = tuple(store._replace(per_element=True) for store in nest.stores)
-        nest = dataclasses.replace(nest, loops=tuple(loops), stores=stores)
-    if schedule.rows == "merged":
-        nest = nest.with_values(one_pass.merge_stages(nest.values))
-    return nest, tiled
-
-
-def kept_order(nest: Nest, tiled: Tiled) -> list[int]:
-    """The kept loops as a core walks them, from the outermost in.
-
-    Those that a split adds come first, as in the workspace.
-    """
-    return sorted(nest.of(Role.KEPT), key=lambda n: (n == tiled.inner, n <= tiled.lane))
+    return max(reduced, key=lambda n: geometry.loops[n].extent / chunk_multiple(n, along_rows))

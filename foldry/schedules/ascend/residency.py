@@ -11,23 +11,29 @@ from foldry.core import sizes
 from foldry.core.sizes import Size
 from foldry.runtime.ascend.products import Product
 from foldry.runtime.ascend.tiling import LEAST_STEPS
-from foldry.schedules.ascend.preset import AscendSchedule, Tiled, kept_order
+from foldry.schedules.ascend.tiles import Pass, Tiled
+
+# These are shares of the buffer. Tiles and their temporaries get the rest.
+_ROWS_SHARE, _LONG_ROWS_SHARE = 1 / 2, 3 / 4
+_CACHE_SHARE, _CACHE_SHARE_BESIDE_ROWS = 1 / 2, 1 / 8
 
 
 @dataclass(frozen=True)
 class Staying:
     loads: list[Node]
-    room: int  # for each, in elements
+    nbytes: int  # for them all
 
-    @staticmethod
-    def sharing(loads: list[Node], nbytes: int) -> "Staying":
-        itemsizes = sum(load.dtype.itemsize for load in loads)
-        return Staying(loads, itemsizes and nbytes // itemsizes // LEAST_STEPS * LEAST_STEPS)
+    @property
+    def room(self) -> int:
+        """For each, in elements."""
+        itemsizes = sum(load.dtype.itemsize for load in self.loads)
+        return itemsizes and self.nbytes // itemsizes // LEAST_STEPS * LEAST_STEPS
 
 
-def resident(nest: Nest, schedule: AscendSchedule, product: Product) -> Staying:
-    """The loads of several stages or of every row. The rule sees that they fit."""
-    if schedule.rows != "resident":
+def resident(tiled_pass: Pass, product: Product) -> Staying:
+    """The loads of several stages or of every row. `fitting.py` sees that they fit."""
+    nest, long_rows = tiled_pass.nest, tiled_pass.derived.long_rows
+    if not tiled_pass.loops.buffer:
         return Staying([], 0)
     values = nest.values
     reduced, kept = set(nest.of(Role.REDUCED)), set(nest.of(Role.KEPT))
@@ -44,23 +50,25 @@ def resident(nest: Nest, schedule: AscendSchedule, product: Product) -> Staying:
         if not load.args
         and (moves := nest.free(load)) & reduced
         and moves <= reduced | kept
-        and (loads.count(load) > 1 or not (moves & kept or schedule.long_rows))
+        and (loads.count(load) > 1 or not (moves & kept or long_rows))
     ]
-    return Staying.sharing(staying, product.buffer_bytes * (3 if schedule.long_rows else 2) // 4)
+    share = _LONG_ROWS_SHARE if long_rows else _ROWS_SHARE
+    return Staying(staying, int(product.buffer_bytes * share))
 
 
-def cached(nest: Nest, tiled: Tiled, schedule: AscendSchedule, product: Product) -> Staying:
+def cached(tiled_pass: Pass, product: Product) -> Staying:
     """The other loads that a core meets again. As much of them stays as there is room for."""
-    rows = resident(nest, schedule, product).loads
+    nest, tiled = tiled_pass.nest, tiled_pass.tiled
+    rows = resident(tiled_pass, product).loads
     kept, reduced = (set(nest.of(role)) for role in Role)
     folds = [n for n in ir.walk(nest.values) if n.op is Op.REDUCE and n.role > Role.REDUCED]
     in_each_tile = set(ir.walk(fold for fold in folds if nest.free(fold) & reduced))
-    fastest = kept_order(nest, tiled)[-1]
+    fastest = tiled.of(Role.KEPT)[-1]
 
     def is_met_again(load: Node) -> bool:
         moves = moving(nest, load)
         nested = bool(moves - kept - reduced)
-        if not (schedule.nested if nested else schedule.broadcasts != "reloaded"):
+        if ("nested" if nested else "broadcasts") not in tiled_pass.loops.cached:
             return False
         if moves & reduced or (nested and load in in_each_tile):
             return fastest not in moves or bool(reduced - moves)
@@ -76,16 +84,16 @@ def cached(nest: Nest, tiled: Tiled, schedule: AscendSchedule, product: Product)
         and nest.free(load) & {tiled.lane, tiled.step}
         and is_met_again(load)
     ]
-    return Staying.sharing(loads, product.buffer_bytes // (8 if rows else 2))
+    share = _CACHE_SHARE_BESIDE_ROWS if rows else _CACHE_SHARE
+    return Staying(loads, int(product.buffer_bytes * share))
 
 
-def blocked(nest: Nest, tiled: Tiled, schedule: AscendSchedule) -> Tiled:
-    """With a kept loop inside the lanes, if each of its steps finds the same tile of some load."""
-    kept = nest.of(Role.KEPT)
+def loop_to_block(nest: Nest, tiled: Tiled) -> int | None:
+    """The innermost kept loop of which each step finds the same tile of some load."""
+    kept = tiled.of(Role.KEPT)
     loads = (moving(nest, node) for node in ir.walk(nest.values) if node.op is Op.LOAD)
     whole = [x for x in loads if tiled.lane in x and (tiled.step is None or x.difference(kept))]
-    still = [loop for loop in kept_order(nest, tiled) if any(loop not in x for x in whole)]
-    return tiled._replace(inner=still[-1]) if still and schedule.broadcasts == "blocked" else tiled
+    return next((loop for loop in kept[::-1] if any(loop not in x for x in whole)), None)
 
 
 def moving(nest: Nest, load: Node) -> frozenset[int]:

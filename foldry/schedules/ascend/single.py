@@ -109,7 +109,7 @@ def _p_norm(product: Node) -> Node | None:
         far = abs(ir.apply(Op.LOG, total) * exponent) > _MODERATE_LOG
         part = ir.apply(Op.POW, total, select(far, exponent * 0.25, exponent))
         return select(far, unit * part * part * part * part, unit * part)
-    narrow = {wide: total}  # a small constant exponent, spelled in products and roots
+    narrow = {wide: total}  # a small constant exponent, decomposed into products and roots
     for node in ir.walk([power], narrow.__contains__):
         if node.op is Op.CONST:
             narrow[node] = ir.const(ir.value_of(node), FLOAT32)

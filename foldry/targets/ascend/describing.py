@@ -11,7 +11,7 @@ from foldry.compiler.ir.nest import Nest
 from foldry.core import sizes
 from foldry.core.sizes import Size, Symbolic
 from foldry.runtime.ascend.tiling import WIDTH
-from foldry.schedules.ascend.preset import Tiled, kept_order, lane_multiple
+from foldry.schedules.ascend.tiles import Tiled, lane_multiple
 from foldry.targets.ascend import buffers
 from foldry.targets.ascend.transfers import LANES
 from foldry.targets.ascend.writing import Writer
@@ -19,12 +19,12 @@ from foldry.targets.ascend.writing import Writer
 
 def kept_extents(nest: Nest, tiled: Tiled) -> dict[int, Size]:
     """In one launch, by loop, as they are flattened into positions."""
-    extents = {n: nest.loops[n].extent for n in kept_order(nest, tiled)}
+    extents = {n: nest.loops[n].extent for n in tiled.of(Role.KEPT)}
     return extents | {tiled.lane: sizes.ceil_divide(sizes.symbol(WIDTH), _lanes_a_position(tiled))}
 
 
 def _lanes_a_position(tiled: Tiled) -> Size:
-    return 1 if tiled.inner is None else LANES
+    return LANES if tiled.is_blocked else 1
 
 
 def work(
@@ -38,7 +38,7 @@ def work(
     kept = kept_extents(nest, tiled)
     reduced = [
         nest.window.size if nest.window and nest.window.loop == n else nest.loops[n].extent
-        for n in nest.of(Role.REDUCED)
+        for n in tiled.of(Role.REDUCED)
     ]
     roles = {loop.role for loop in nest.loops if loop.role > Role.REDUCED}
     return Work(
@@ -52,7 +52,7 @@ def work(
         tuple(_written(nest, tiled, store, pointers[store.place.operand]) for store in nest.stores),
         nest.loops[tiled.lane].extent,
         most_lanes,
-        tiled.inner is not None,
+        tiled.is_blocked,
     )
 
 

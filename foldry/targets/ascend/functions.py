@@ -1,4 +1,4 @@
-"""The float32 functions whose usual spellings borrow float64, in float32 and integers alone."""
+"""Decomposes, in float32 and integers alone, the float32 functions that usually borrow float64."""
 
 import math
 from collections.abc import Callable

@@ -189,11 +189,11 @@ def _legal(node: Node) -> Node:
             return Node(Op.REDUCE, fields, fields[0].dtype, (), (_folding(node), node.role))
         case Op.CONST | Op.GIVEN | Op.VARIABLE | Op.LOAD | Op.POSITION | Op.PART:
             return node
-    spelling = _legal_spelling(node.op, tuple(arg.dtype for arg in node.args), node.dtype)
-    if spelling is None:
+    decomposition = _decomposition(node.op, tuple(arg.dtype for arg in node.args), node.dtype)
+    if decomposition is None:
         return node
-    variables, spelled = spelling
-    return ir.substitute([spelled], dict(zip(variables, node.args, strict=True)))[0]
+    variables, decomposed = decomposition
+    return ir.substitute([decomposed], dict(zip(variables, node.args, strict=True)))[0]
 
 
 def _folding(fold: Node) -> Folding:
@@ -213,23 +213,23 @@ def _folding(fold: Node) -> Folding:
 
 
 @functools.cache
-def _legal_spelling(op: Op, sources: tuple[DType, ...], dtype: DType) -> tuple[State, Node] | None:
+def _decomposition(op: Op, sources: tuple[DType, ...], dtype: DType) -> tuple[State, Node] | None:
     args = tuple(map(ir.variable, range(len(sources)), sources))
     node = Node(op, args, dtype)
     if op is Op.BITCAST and held_as(sources[0]) == held_as(dtype):
         return None
-    spelled = _unsigned(node, *args) if any(t.kind == "u" for t in sources) else None
+    decomposed = _unsigned(node, *args) if any(t.kind == "u" for t in sources) else None
     if op is Op.CAST and sources[0].kind == "f" and dtype.kind == "u":
         x = ir.cast(args[0], FLOAT32)
         signed = ir.select(x < 2.0**63, x, x - 2.0**64) if dtype == UINT64 else x
-        spelled = ir.cast(ir.cast(signed, INT64), dtype)
-    if spelled is None:
+        decomposed = ir.cast(ir.cast(signed, INT64), dtype)
+    if decomposed is None:
         if instruction_for(node):
             return None
-        spelled = _cast(args[0], dtype) if op is Op.CAST else _simpler(node, *args)
-    if spelled is None:
+        decomposed = _cast(args[0], dtype) if op is Op.CAST else _simpler(node, *args)
+    if decomposed is None:
         raise Lacking(f"the vector cores have no {op} of {sources[0].name} to {dtype.name}")
-    return args, ir.rewrite([spelled], _legal)[0]
+    return args, ir.rewrite([decomposed], _legal)[0]
 
 
 def _unsigned(node: Node, x: Node, *rest: Node) -> Node | None:

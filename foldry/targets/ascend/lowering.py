@@ -21,14 +21,13 @@ from foldry.abi.tile_program import Constant, Counted, Given, Grid, Span, TilePr
 from foldry.compiler import ir
 from foldry.compiler.ir import Node, Op, graph
 from foldry.compiler.ir.kernel import Store, stages
-from foldry.compiler.ir.nest import Nest
 from foldry.core import sizes
 from foldry.core.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from foldry.core.sizes import Size, symbol
 from foldry.runtime.ascend.instructions import INSTRUCTIONS, NUMBERS
 from foldry.runtime.ascend.products import Product
 from foldry.runtime.ascend.tiling import LEAST_STEPS, WIDTH
-from foldry.schedules.ascend.preset import LEVELS, AscendSchedule, Tiled
+from foldry.schedules.ascend.tiles import LEVELS, Pass
 from foldry.targets.ascend import describing
 from foldry.targets.ascend.legalising import (
     KEEP,
@@ -49,26 +48,25 @@ _SCALARS = (Op.CONST, Op.GIVEN)
 _Lanes: TypeAlias = tuple[Size, dict[int, Size], Size]
 
 
-def lower(
-    name: str, nest: Nest, tiled: Tiled, schedule: AscendSchedule, product: Product
-) -> TileProgram:
-    values, host = legalise(nest.values)
-    nest = nest.with_values(values)
-    lowering = _Lowering(nest, tiled, schedule, product)
+def lower(name: str, tiled_pass: Pass, product: Product) -> TileProgram:
+    values, host = legalise(tiled_pass.nest.values)
+    nest = tiled_pass.nest.with_values(values)
+    lowering = _Lowering(tiled_pass._replace(nest=nest), product)
     lowering.run()
     pointers, held = lowering.moves.pointers, lowering.residency
-    work = describing.work(nest, tiled, schedule.tile, held.rows.room, held.most_lanes, pointers)
+    work = describing.work(
+        nest, lowering.tiled, lowering.capacity, held.rows.room, held.most_lanes, pointers
+    )
     return describing.program(name, nest, lowering.code, pointers, host, work)
 
 
 class _Lowering:
-    def __init__(
-        self, nest: Nest, tiled: Tiled, schedule: AscendSchedule, product: Product
-    ) -> None:
-        self.nest, self.tiled, self.capacity = nest, tiled, schedule.tile
-        self.code, self.nested_levels = Writer(), schedule.nested_levels
-        self.moves = Transfers(self.code, nest, tiled, schedule)
-        self.residency = Residency(self.moves, schedule, product)
+    def __init__(self, tiled_pass: Pass, product: Product) -> None:
+        self.nest, loops, derived = tiled_pass
+        self.tiled, self.capacity = tiled_pass.tiled, loops.tile
+        self.code, self.nested_levels = Writer(), derived.nested_levels
+        self.moves = Transfers(self.code, self.nest, self.tiled, derived.scalar)
+        self.residency = Residency(self.moves, tiled_pass, product)
 
     def run(self) -> None:
         with self._lanes() as lanes:
@@ -95,7 +93,7 @@ class _Lowering:
         own = let("range", symbol(tiles.CORE) * symbol("waves") + symbol("wave"))
         begin = let("begin", own * units // symbol("ranges") * quantum)
         end = let("end", sizes.minimum((own + 1) * units // symbol("ranges") * quantum, total))
-        walk = self._row_by_row if self.tiled.inner is None else self._block_by_block
+        walk = self._block_by_block if self.tiled.is_blocked else self._row_by_row
         with walk(extents, begin, end) as (position, counters, stop):
             self.residency.enter(position - begin, counters)
             valid = {lane: let("valid", sizes.minimum(stop - counters[lane], LANES))}
@@ -138,7 +136,7 @@ class _Lowering:
     def _ranges(self, role: int, frame: Frame) -> list[tuple[int, Size, Size]]:
         """Each loop of the role, with its first index and its length."""
         ranges, window = [], self.nest.window
-        for loop in self.nest.of(role):
+        for loop in self.tiled.of(role):
             start: Size = 0
             length = self.nest.loops[loop].extent
             if window and window.loop == loop:

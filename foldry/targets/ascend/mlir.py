@@ -185,9 +185,9 @@ class _Printer:
             case tiles.Given(dtype, name):
                 return f"%{name}", type_name(dtype)
             case tiles.Constant(dtype, bits):
-                # A float's bits spell infinities and NaNs too, and lose nothing.
-                spelled = "0x" + bytes.fromhex(bits)[::-1].hex().upper()
-                number = spelled if dtype == FLOAT32 else operand.value
+                # A float's bits can give infinities and NaNs too, and lose nothing.
+                hexadecimal = "0x" + bytes.fromhex(bits)[::-1].hex().upper()
+                number = hexadecimal if dtype == FLOAT32 else operand.value
                 return self.value(f"arith.constant {number} : {type_name(dtype)}"), type_name(dtype)
             case tiles.Counted(None, size):
                 return self.index(size), "index"

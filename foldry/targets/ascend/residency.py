@@ -9,7 +9,7 @@ from foldry.core import sizes
 from foldry.core.sizes import Size
 from foldry.runtime.ascend.products import BLOCK_BYTES, Product
 from foldry.schedules.ascend import residency as ascend_residency
-from foldry.schedules.ascend.preset import AscendSchedule, kept_order, lane_multiple
+from foldry.schedules.ascend.tiles import Pass, lane_multiple
 from foldry.targets.ascend.legalising import held_as
 from foldry.targets.ascend.transfers import STEPS, Frame, Transfers
 
@@ -17,10 +17,10 @@ from foldry.targets.ascend.transfers import STEPS, Frame, Transfers
 class Residency:
     """Of resident rows, which are known to fit, and of cached loads, whose sizes come at launch."""
 
-    def __init__(self, moves: Transfers, schedule: AscendSchedule, product: Product) -> None:
+    def __init__(self, moves: Transfers, tiled_pass: Pass, product: Product) -> None:
         self.moves, self.code, self.nest, self.tiled = moves, moves.code, moves.nest, moves.tiled
-        self.rows = ascend_residency.resident(self.nest, schedule, product)
-        self.cached = ascend_residency.cached(self.nest, self.tiled, schedule, product)
+        self.rows = ascend_residency.resident(tiled_pass, product)
+        self.cached = ascend_residency.cached(tiled_pass, product)
         self.buffers = {
             load: self.code.allocate(held_as(load.dtype), staying.room, 0).buffer
             for staying in (self.rows, self.cached)
@@ -102,7 +102,7 @@ class Residency:
         """Positive if the core's last tile of lanes had the same elements of it, and else 0."""
         moves = ascend_residency.moving(self.nest, load)
         passed: Size = 0
-        for loop in reversed(kept_order(self.nest, self.tiled)):
+        for loop in reversed(self.tiled.of(Role.KEPT)):
             if loop in moves:
                 return passed and sizes.minimum(self.walked, passed)
             passed += self.counters[loop]

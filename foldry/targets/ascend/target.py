@@ -1,6 +1,5 @@
 """An Ascend product as a target, with the CPU standing in for its AI CPU."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,27 +13,28 @@ from foldry.abi.tile_program import TileProgram
 from foldry.abi.variant import Binary, Pass, Specialisation
 from foldry.compiler.ir.graph import Graph
 from foldry.compiler.ir.kernel import Kernel
+from foldry.compiler.ir.tree import Note, Tree
 from foldry.core import sizes
 from foldry.core.dtypes import INT8, UINT8
 from foldry.core.sizes import Size
 from foldry.runtime.ascend import Counts, counting, estimate, tiling
 from foldry.runtime.ascend.device import Simulated, for_host
 from foldry.runtime.ascend.products import BLOCK_BYTES, Product, product_named
-from foldry.runtime.ascend.tiling import LEAST_STEPS
 from foldry.runtime.plan import Plan
-from foldry.schedules.ascend import preset as schedules
-from foldry.schedules.ascend import rule as ascend_rule
-from foldry.schedules.ascend.passes import Passes, passes
-from foldry.schedules.ascend.preset import TILES, AscendSchedule, OnCpu
+from foldry.schedules.ascend import fitting, placing, rule, space
+from foldry.schedules.ascend.fitting import OnTiles
+from foldry.schedules.ascend.passes import Passes
+from foldry.schedules.ascend.preset import AscendSchedule, OnCpu
 from foldry.schedules.ascend.single import single
-from foldry.schedules.fitting import Fitted
-from foldry.targets.ascend import export
+from foldry.schedules.fitting import Change, Fitted
+from foldry.schedules.loops import Loops
+from foldry.schedules.schedule import Schedule
+from foldry.targets.ascend import export, shrinking
 from foldry.targets.ascend.legalising import Lacking, legalise
-from foldry.targets.ascend.lowering import lower
 from foldry.targets.ascend.transfers import operand_of
 from foldry.targets.cpu import target as cpu
 
-Schedule: TypeAlias = AscendSchedule | OnCpu
+Chosen: TypeAlias = OnTiles | OnCpu
 
 # Turns the simulator's work into the seconds that the tuner ranks by. It is a unit, not a clock.
 NOMINAL_WORK_RATE = 1e9
@@ -53,38 +53,57 @@ class AscendTarget:
     def adapted(self, graph: Graph) -> Graph:
         return single(graph)
 
-    def default(self, kernel: Kernel, geometry: Geometry) -> Schedule:
-        return self._schedule(kernel, geometry, None)
-
-    def fit(self, kernel: Kernel, geometry: Geometry, wanted: Any) -> Fitted[Any]:
-        return Fitted(self._schedule(kernel, geometry, wanted))
-
-    def tunable(self, kernel: Kernel, geometry: Geometry, schedule: Any) -> Schedule:
-        return self._schedule(kernel, geometry, schedule)
-
-    def steps(self, kernel: Kernel, geometry: Geometry, schedule: Any) -> Any:
-        raise NotImplementedError
-
-    def trees(self, kernel: Kernel, assumed: Specialisation, schedule: Any) -> Any:
-        raise NotImplementedError
-
-    def _schedule(self, kernel: Kernel, geometry: Geometry, pinned: Schedule | None) -> Schedule:
+    def default(self, kernel: Kernel, geometry: Geometry) -> Chosen:
         try:
             _check_types(kernel)
-            if isinstance(pinned, AscendSchedule):
-                wanted = ascend_rule.fit(pinned, kernel, geometry, self.product)
-            else:
-                count = functools.partial(self.counts, kernel, geometry)
-                wanted = ascend_rule.default(kernel, geometry, self.product, count)
-            return _shrunk(kernel, schedules.specialisation(geometry, wanted), wanted, self.product)
+            count = functools.partial(self.counts, kernel, geometry)
+            wanted = rule.default(kernel, geometry, self.product, count)
+            fitted: Fitted[OnTiles] = shrinking.fit(wanted, kernel, geometry, self.product)
+            return fitted.schedule
         except Lacking as reason:
             return OnCpu(str(reason), self.host.default(kernel, geometry))
 
-    def counts(self, kernel: Kernel, geometry: Geometry, wanted: AscendSchedule) -> list[Counts]:
+    def fit(self, kernel: Kernel, geometry: Geometry, wanted: Schedule | Chosen) -> Fitted[Any]:
+        if isinstance(wanted, OnCpu):  # The tuner pins what the rule has chosen.
+            return Fitted(self.default(kernel, geometry))
+        try:
+            _check_types(kernel)
+            return shrinking.fit(wanted, kernel, geometry, self.product)
+        except Lacking as reason:
+            on_cpu: Any = OnCpu(str(reason), self.host.default(kernel, geometry))
+            change = Change("the schedule", "the CPU's default", str(reason), is_illegal=False)
+            return Fitted(on_cpu, (change,))
+
+    def loops(self, kernel: Kernel, geometry: Geometry, schedule: Schedule | Chosen) -> Loops:
+        if isinstance(schedule, OnCpu):
+            return self.host.loops(kernel, geometry, schedule.schedule)
+        return fitting.loops_for(schedule, kernel, geometry)
+
+    def steps(self, kernel: Kernel, geometry: Geometry, schedule: Chosen) -> Schedule:
+        if isinstance(schedule, OnCpu):
+            return self.host.steps(kernel, geometry, schedule.schedule)
+        assumed = self.specialisation(kernel, geometry, schedule)
+        only, *more = shrinking.programs(kernel, assumed, schedule, self.product)[1].passes
+        loops = self.loops(kernel, geometry, schedule) if more else only.loops
+        return space.canonical(loops, [loop.role for loop in geometry.loops])
+
+    def trees(self, kernel: Kernel, assumed: Specialisation, schedule: Chosen) -> list[Tree]:
+        if isinstance(schedule, OnCpu):
+            notes = (Note(f"on the CPU, since {schedule.reason}"),)
+            trees = self.host.trees(kernel, assumed, schedule.schedule)
+            return [each._replace(notes=notes) for each in trees]
+        _, planned = shrinking.programs(kernel, assumed, schedule, self.product)
+        return [placing.build(each, self.product) for each in planned.passes]
+
+    def tunable(self, kernel: Kernel, geometry: Geometry, schedule: Schedule | Chosen) -> Any:
+        fitted = self.fit(kernel, geometry, schedule).schedule
+        return fitted if isinstance(fitted, OnCpu) else self.steps(kernel, geometry, fitted)
+
+    def counts(self, kernel: Kernel, geometry: Geometry, wanted: OnTiles) -> list[Counts]:
         """What the simulator would count, by operand, if every array starts on a block."""
-        specialisation = schedules.specialisation(geometry, wanted)
-        schedule = _shrunk(kernel, specialisation, wanted, self.product)
-        programs, planned = _programs(kernel, specialisation, schedule, self.product)
+        schedule = shrinking.fit(wanted, kernel, geometry, self.product).schedule
+        specialisation = self.specialisation(kernel, geometry, schedule)
+        programs, planned = shrinking.programs(kernel, specialisation, schedule, self.product)
         words = variant.loop_words(geometry)
         for name, size in planned.derived:
             words[name] = sizes.evaluate(size, words)
@@ -98,22 +117,22 @@ class AscendTarget:
             ]
         return launches
 
-    def general(self, kernel: Kernel, specialisation: Specialisation) -> Schedule:
+    def general(self, kernel: Kernel, specialisation: Specialisation) -> Chosen:
         try:
             _check_types(kernel)
-            return _shrunk(kernel, specialisation, AscendSchedule(), self.product)
+            return shrinking.general(kernel, specialisation, self.product)
         except Lacking as reason:
             return OnCpu(str(reason), self.host.general(kernel, specialisation))
 
     def specialisation(
-        self, kernel: Kernel, geometry: Geometry, schedule: Schedule
+        self, kernel: Kernel, geometry: Geometry, schedule: Chosen
     ) -> Specialisation:
         if isinstance(schedule, OnCpu):
             return self.host.specialisation(kernel, geometry, schedule.schedule)
-        return schedules.specialisation(geometry, schedule)
+        return fitting.specialisation(geometry, self.loops(kernel, geometry, schedule))
 
     def build(
-        self, name: str, kernel: Kernel, specialisation: Specialisation, schedule: Schedule
+        self, name: str, kernel: Kernel, specialisation: Specialisation, schedule: Chosen
     ) -> Binary:
         if isinstance(schedule, OnCpu):
             binary = self.host.build(name, kernel, specialisation, schedule.schedule)
@@ -125,7 +144,7 @@ class AscendTarget:
         return Binary(tiles.encode(programs), functions, planned.workspace, planned.derived)
 
     def source(
-        self, name: str, kernel: Kernel, specialisation: Specialisation, schedule: Schedule
+        self, name: str, kernel: Kernel, specialisation: Specialisation, schedule: Chosen
     ) -> str:
         if isinstance(schedule, OnCpu):
             return f"// {name} {schedule}\n"
@@ -133,16 +152,19 @@ class AscendTarget:
         return "\n".join(export.source(each, self.product) for each in programs)
 
     def needs(
-        self, kernel: Kernel, specialisation: Specialisation, schedule: Schedule
+        self, kernel: Kernel, specialisation: Specialisation, schedule: Chosen
     ) -> Iterable[Size]:
         if isinstance(schedule, OnCpu):
             return self.host.needs(kernel, specialisation, schedule.schedule)
-        return ascend_rule.needs(kernel, specialisation, schedule, self.product)
+        return fitting.needs(kernel, specialisation, schedule, self.product)
 
     def neighbours(
-        self, kernel: Kernel, geometry: Geometry, schedule: Schedule
-    ) -> Iterable[AscendSchedule]:
-        return () if isinstance(schedule, OnCpu) else ascend_rule.neighbours(schedule)
+        self, kernel: Kernel, geometry: Geometry, schedule: Schedule | Chosen
+    ) -> Iterable[Schedule | AscendSchedule]:
+        if isinstance(schedule, OnCpu):
+            return ()
+        roles = [loop.role for loop in geometry.loops]
+        return space.neighbours(self.loops(kernel, geometry, schedule), roles)
 
     def timer(self, program: Program, plan: Plan, examples: Sequence[Any]) -> Callable[[], float]:
         """An estimate: the work of each launch's busiest core. Kernels on the CPU add nothing."""
@@ -172,51 +194,14 @@ def _check_types(kernel: Kernel) -> None:
     legalise(kernel.values)
 
 
-@functools.lru_cache(maxsize=1024)
-def _shrunk(
-    kernel: Kernel, specialisation: Specialisation, wanted: AscendSchedule, product: Product
-) -> AscendSchedule:
-    """With the largest tile that the buffer can hold."""
-    for tile in TILES[TILES.index(wanted.tile) :]:
-        schedule = dataclasses.replace(wanted, tile=tile)
-        programs, _ = _programs(kernel, specialisation, schedule, product)
-        tiled = [each.work for each in programs if each.work.arrangement != "flat"]
-        if any(tile < LEAST_STEPS * work.lane_multiple for work in tiled):
-            if tile == wanted.tile:
-                return _shrunk(
-                    kernel, specialisation, dataclasses.replace(wanted, tile=2 * tile), product
-                )
-            break
-        if max(each.buffer_bytes for each in programs) <= product.buffer_bytes:
-            return schedule
-    if wanted.broadcasts != "reloaded":
-        return _shrunk(
-            kernel, specialisation, dataclasses.replace(wanted, broadcasts="reloaded"), product
-        )
-    if wanted.rows == "resident":
-        streamed = dataclasses.replace(wanted, rows="merged", long_rows=False)
-        return _shrunk(kernel, specialisation, streamed, product)
-    if wanted.nested:
-        return _shrunk(kernel, specialisation, dataclasses.replace(wanted, nested=False), product)
-    raise Lacking("even its smallest tiles overflow the Unified Buffer")
-
-
-@functools.lru_cache(maxsize=256)
-def _programs(
-    kernel: Kernel, specialisation: Specialisation, schedule: AscendSchedule, product: Product
-) -> tuple[list[TileProgram], Passes]:
-    planned = passes(kernel, specialisation, schedule, product)
-    return [lower("", nest, tiled, schedule, product) for nest, tiled in planned.nests], planned
-
-
 def _named_programs(
     name: str,
     kernel: Kernel,
     specialisation: Specialisation,
-    schedule: AscendSchedule,
+    schedule: OnTiles,
     product: Product,
 ) -> tuple[list[TileProgram], Passes]:
-    programs, planned = _programs(kernel, specialisation, schedule, product)
+    programs, planned = shrinking.programs(kernel, specialisation, schedule, product)
     return [each._replace(symbol=f"{name}_{n}") for n, each in enumerate(programs)], planned
 
 

@@ -14,7 +14,7 @@ from foldry.core.sizes import Size
 from foldry.runtime.ascend.instructions import INSTRUCTIONS
 from foldry.runtime.ascend.products import BLOCK_BYTES
 from foldry.runtime.ascend.tiling import LEAST_STEPS
-from foldry.schedules.ascend.preset import STATES_A_BLOCK, AscendSchedule, Tiled
+from foldry.schedules.ascend.tiles import STATES_A_BLOCK, Tiled
 from foldry.targets.ascend.legalising import held_as
 from foldry.targets.ascend.writing import Writer
 
@@ -46,8 +46,8 @@ class Frame:
 
 
 class Transfers:
-    def __init__(self, code: Writer, nest: Nest, tiled: Tiled, schedule: AscendSchedule) -> None:
-        self.code, self.nest, self.tiled, self.schedule = code, nest, tiled, schedule
+    def __init__(self, code: Writer, nest: Nest, tiled: Tiled, scalar: tuple[int, ...]) -> None:
+        self.code, self.nest, self.tiled, self.scalar = code, nest, tiled, scalar
         self.pointers: dict[int, Pointer] = {}
 
     def pointer(self, operand: int) -> Pointer:
@@ -191,7 +191,7 @@ class Transfers:
         strides = self.nest.operands[place.operand].strides
         columns, along = (frame.valid[loops[-1]], strides[loops[-1]]) if loops else (1, 1)
         rows, down = (frame.valid[loops[0]], strides[loops[0]]) if loops[1:] else (1, columns)
-        by_dma = along == 1 and not (loops[1:] and place.operand in self.schedule.scalar)
+        by_dma = along == 1 and not (loops[1:] and place.operand in self.scalar)
         region = Region(
             *self.pointer(place.operand), self._offset(place, frame), rows, columns, (down, along)
         )
