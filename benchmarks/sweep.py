@@ -65,6 +65,7 @@ FUSED = {fn.__name__: fn for fn in _FUSED}
 
 class Row(NamedTuple):
     lead: float
+    seed: int
     case: str
     foldry_us: float
     numpy_us: float
@@ -103,7 +104,7 @@ def measure(seed: int) -> Row:
             break
     nbytes = bytes_moved([x], calls[0]())
     limit = nbytes * _seconds_a_byte(nbytes.bit_length())
-    return Row(theirs / ours, f"{seed}: {case}", ours * 1e6, theirs * 1e6, limit / ours)
+    return Row(theirs / ours, seed, case, ours * 1e6, theirs * 1e6, limit / ours)
 
 
 @functools.cache
@@ -112,16 +113,25 @@ def _seconds_a_byte(magnitude: int) -> float:
     return reading_seconds(nbytes) / nbytes
 
 
+def run(seeds: range) -> list[Row]:
+    """Those closest to NumPy come first."""
+    return sorted(map(measure, seeds))
+
+
+def farthest_from_limit(rows: list[Row]) -> list[Row]:
+    """Of those that take long enough for the cost of a call not to count."""
+    return sorted((row for row in rows if row.foldry_us > 30), key=lambda row: row.of_limit)
+
+
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--seeds", type=int, nargs=2, default=(0, 1000), metavar=("FIRST", "STOP"))
     options.add_argument("--show", type=int, default=20)
     args = options.parse_args()
     warnings.simplefilter("ignore")
-    rows = sorted(map(measure, range(*args.seeds)))
+    rows = run(range(*args.seeds))
     print(tabulate(rows[: args.show], Row._fields, floatfmt=".2f"), end="\n\n")
-    large = sorted((row for row in rows if row.foldry_us > 30), key=lambda row: row.of_limit)
-    print(tabulate(large[: args.show], Row._fields, floatfmt=".2f"), end="\n\n")
+    print(tabulate(farthest_from_limit(rows)[: args.show], Row._fields, floatfmt=".2f"), end="\n\n")
     behind = sum(row.foldry_us > max(1.1 * row.numpy_us, row.numpy_us + 1) for row in rows)
     mean = statistics.geometric_mean(row.lead for row in rows)
     print(f"{mean:.1f}x NumPy over {len(rows)} cases; {behind} slower by over 10% and 1 us")

@@ -16,6 +16,7 @@ SHOWN = {
     "05": "ascend:910B1",
     "06": "1 kernel for ascend:910B1",
     "07": "int reduce_mean(",
+    "08": "became vectorize('i', 4), since",
 }
 PACKAGES = {"02": "matplotlib", "03": "matplotlib", "05": "cuda.bindings"}
 

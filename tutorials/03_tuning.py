@@ -13,7 +13,7 @@ def softmax(x):
 x = np.random.default_rng(0).standard_normal((512, 768), dtype=np.float32)
 graph = foldry.trace(softmax, foldry.Spec(("rows", 768), "float32"))
 
-# A schedule is a plain record. A rule picks one from the sizes, and you can pin your own.
+# A rule picks a preset from the sizes, and you can pin your own. Tutorial 8 has its steps.
 print("default:", foldry.compile(graph).kernels[0].schedule)
 pinned = foldry.compile(graph, schedule=foldry.CpuSchedule(lanes=4, unroll=2))
 np.testing.assert_allclose(pinned(x), softmax(x), rtol=1e-5)
