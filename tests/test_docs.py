@@ -25,7 +25,7 @@ def test_one_function_at_each_level():
 def test_the_files_that_a_page_names_exist(page):
     folders = ("foldry", "tests", "benchmarks", "tools", "tutorials")
     files = [str(path) for folder in folders for path in (ROOT / folder).rglob("*.py")]
-    named = set(re.findall(r"`(?:python )?([\w/]+\.py)\b", page.read_text()))
+    named = set(re.findall(r"`(?:python )?([\w/]+\.py)[` ]", page.read_text()))
     assert not {name for name in named if not any(x.endswith(f"/{name}") for x in files)}
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert not [link for link in links if not (page.parent / link).exists()]
