@@ -3,7 +3,6 @@
 import argparse
 import functools
 import os
-import re
 import statistics
 import tempfile
 import warnings
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import sweep
-from workloads import WORKLOADS
+from race import chosen
 
 import foldry
 from foldry.tuning.report import changes
@@ -21,10 +20,9 @@ Job = tuple[str, Callable[..., Any], tuple[Any, ...]]
 
 
 def workloads(pattern: str) -> Iterator[Job]:
-    for workload in WORKLOADS:
-        if re.search(pattern, workload.name):
-            arrays = workload.make(np.random.default_rng(0))
-            yield workload.name, functools.partial(workload.fn, np), arrays
+    for workload in chosen(pattern):
+        arrays = workload.make(np.random.default_rng(0))
+        yield workload.name, functools.partial(workload.fn, np), arrays
 
 
 def sweep_cases(seeds: list[int]) -> Iterator[Job]:
@@ -38,7 +36,9 @@ def sweep_cases(seeds: list[int]) -> Iterator[Job]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=3, help="for each job")
-    parser.add_argument("--only", default="", help="a regular expression for workloads' names")
+    parser.add_argument(
+        "--only", default="main", help="main, other, or a pattern of workload names"
+    )
     parser.add_argument(
         "--sweep", type=int, nargs="*", metavar="SEED", help="these cases, or the sweep's 20 worst"
     )

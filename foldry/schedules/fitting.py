@@ -88,7 +88,7 @@ def fit(wanted: S, kernel: Kernel, geometry: Geometry, limits: Limits) -> Fitted
         part, (margin, reason) = first
         wanted, before, after = _weaker(wanted, part)
         if changes and changes[-1].after == before:
-            changes[-1] = changes[-1]._replace(after=after, reason=reason)
+            changes[-1] = changes[-1]._replace(after=after)
         else:
             changes.append(Change(before, after, reason, is_illegal=margin == -1))
 

@@ -170,12 +170,12 @@ class _Printer:
         return self.names.partials.setdefault(address, f"partial{len(self.names.partials)}")
 
     def _place(self, place: Place) -> str:
-        moves = self.nest.moves(place.operand)
+        """The indices of the user's arrays come in the order of their strides."""
+        axes = [axis for axis in self.open if axis in self.nest.moves(place.operand)]
         if place.operand < len(self.names.operands):  # A stride of 0 may be left to the launch.
-            moves -= {
-                n for n, x in enumerate(self.names.geometry.loops) if not x.strides[place.operand]
-            }
-        indices = ", ".join(level.name for axis, level in self.open.items() if axis in moves)
+            strides = [abs(loop.strides[place.operand]) for loop in self.names.geometry.loops]
+            axes = sorted((axis for axis in axes if strides[axis]), key=lambda axis: -strides[axis])
+        indices = ", ".join(self.open[axis].name for axis in axes)
         return self._array(place.operand) + f"[{indices}]" * bool(indices)
 
     def _expression(self, root: Node) -> str:

@@ -404,5 +404,6 @@ def _jam(loops: Loops, level: Level, kind: Kind, count: int) -> Loops:
     width = trips(x for x in new.jammed if x.axis == level.axis)
     if loops.role(level) != Role.KEPT or width == 1:
         return new
+    what = "a vector" if width == count and kind is Kind.LANE else "its copies together"
     # The last copies step back to end with the loop, and so compute some results twice.
-    return new.needing(new.extent(level) - width, f"{level.name} has fewer than {width} steps")
+    return new.needing(new.extent(level) - width, f"{level.name} is shorter than {what}")

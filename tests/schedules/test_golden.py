@@ -41,6 +41,7 @@ CASES = {
     "columns": (total(0), (4000, 4000)),
     "three columns": (total(0), (1_000_000, 3)),
     "planes": (lambda x: x.mean((0, 2)), (64, 256, 49)),
+    "small matrices": (total(1), (1000, 32, 40)),
     "variance of columns": (lambda x: x.var(0), (4000, 4000)),
     "softmax": (softmax(1), (2048, 768)),
     "softmax past the cache": (softmax(1), (20_000, 1024)),
@@ -51,7 +52,7 @@ CASES = {
     "any": (lambda x: (x > 0).any(), (4_000_000,)),
     "a map of a function": (lambda x: np.exp(x), (1_000_000,)),
     "distances": (distances, (2000, 8), (2000, 8)),
-    "nearest in many dimensions": (lambda a, b: distances(a, b).argmin(1), (500, 128), (300, 128)),
+    "nearest in many dimensions": (lambda a, b: distances(a, b).argmin(1), (500, 300), (300, 300)),
 }
 
 

@@ -115,6 +115,7 @@ def random_schedule(choose):
         prefetch=choose.random() < 0.5,
         scratch=choose.choice([2**12, 5_000, 2**18, 2**18]),
         block=choose.choice([1, 3, 16]),
+        kept_unroll=choose.choice([1, 1, 2, 4]),
     )
 
 

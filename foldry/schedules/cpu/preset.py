@@ -31,11 +31,12 @@ class CpuSchedule:
     bypass: bool = False  # non-temporal stores
     scratch: int = CACHE_BYTES  # the stack that resident rows share
     block: int = 1  # steps of an outer kept loop that use each vector of lanes before the next
+    kept_unroll: int = 1  # copies of the innermost kept loop, which share the loops inside it
 
     def __post_init__(self) -> None:
         few = (1, 2, 4, 8)
-        limits = {"lanes": (*few, 16, 32, 64), "unroll": few, "abreast": few, "streams": few}
-        for name, allowed in limits.items():
+        limits = dict.fromkeys(("unroll", "abreast", "streams", "kept_unroll"), few)
+        for name, allowed in {"lanes": (*few, 16, 32, 64), **limits}.items():
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}")
         presets.check_role_names(self.vector, *self.flatten)
@@ -58,6 +59,9 @@ class CpuSchedule:
             return
         yield "lanes", steps.Vectorize(along[-1], int(self.lanes))
         yield from self._unrolling(roles, flat, [*kept, *reduced, *nested], along[-1])
+        if self.kept_unroll > 1:
+            none = Illegal("the kernel has no rolled kept loop")
+            yield "kept_unroll", steps.Unroll(kept[-1], int(self.kept_unroll)) if kept else none
         yield from self._tiling(kept, reduced)
         if kept:
             yield "vector", steps.Parallel(kept[-1])

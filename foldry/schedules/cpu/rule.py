@@ -12,11 +12,13 @@ from foldry.compiler.ir.kernel import Kernel
 from foldry.schedules import fitting
 from foldry.schedules.cpu.layout import (
     ENOUGH_TASKS,
+    MOST_JAMMED,
     bytes_of,
     elements_of,
     flat_loops,
     vector_loop,
 )
+from foldry.schedules.cpu.lowering import DENSE_STRIDE
 from foldry.schedules.cpu.machines import Cpu
 from foldry.schedules.cpu.preset import CpuSchedule
 from foldry.schedules.prefetching import LINE_BYTES
@@ -40,6 +42,8 @@ RESIDENT_STRIP_BYTES = 4 * LINE_BYTES  # A strip whose costly values stay on the
 FEW_COLUMNS = 128
 LONG_ROW = 2048  # From here, prefetching from the cache slows a layer norm by a fifth.
 NON_TEMPORAL_ROW = 512  # In a shorter row, too much lies before the first whole cache line.
+SCATTERED_BYTES = 8  # Gathered one by one, a longer vector of them is 1.3 to 2.6 times as slow.
+SLABS_IN_CACHE = 4  # A matrix needs no strip if this many of its size fit the first level.
 MANY_VECTORS = 32  # A loop must have these before a vector of several registers repays its tail.
 
 
@@ -48,7 +52,8 @@ def completed(layout: CpuSchedule, kernel: Kernel, geometry: Geometry, cpu: Cpu)
     lane, flat = vector_loop(geometry, layout), flat_loops(geometry, layout)
     rule = _Rule(profile(kernel), geometry, cpu, lane, flat)
     if set(geometry.of(Role.REDUCED)) - set(flat):
-        schedule = rule.with_rows(rule.with_split(rule.with_strips(rule.with_tiles(layout))))
+        schedule = rule.with_split(rule.with_strips(rule.with_tiles(layout)))
+        schedule = rule.with_rows(rule.with_register_tile(schedule))
     else:
         schedule = rule.widened(replace(layout, unroll=CpuSchedule.unroll))
     return fitting.fit(schedule, kernel, geometry, cpu.limits).schedule
@@ -81,7 +86,10 @@ class _Rule:
             return replace(
                 schedule, lanes=max(schedule.lanes, line * (self.lane_extent >= 4 * line))
             )
-        many_streams = self._streams_rows()  # Each should take whole cache lines.
+        pace = max(map(abs, self.geometry.loops[self.lane].strides))
+        if self.about.lane_bytes == 1 and pace > DENSE_STRIDE and schedule.lanes > SCATTERED_BYTES:
+            return replace(schedule, lanes=SCATTERED_BYTES, kept_unroll=CALLS_IN_FLIGHT)
+        many_streams = pace == 1 and self._streams_rows()  # Each should take whole cache lines.
         one_chain = self.about.chained and not schedule.flatten
         is_long = schedule.lanes > 1 and self.lane_extent >= MANY_VECTORS * schedule.lanes
         if (many_streams or one_chain) and is_long:
@@ -121,8 +129,13 @@ class _Rule:
             return schedule
         if about.fields > 1 and self._shares_its_matrices():
             return schedule  # With its states in registers, a Viterbi step is 2.6 times as fast.
+        slab_bytes = self.length * self.lane_extent * about.lane_bytes
+        if slab_bytes <= self.cpu.caches.first // SLABS_IN_CACHE:
+            return schedule  # It is cached after its first vector, and registers are 20% quicker.
         vectors = self.rolled_rows // schedule.lanes * max(self.length // COLUMN_GRAIN, 1)
         widest = WIDE_STRIP if vectors >= WIDE_STRIP * ENOUGH_TASKS // 2 else NARROW_STRIP
+        if vectors < NARROW_STRIP * ENOUGH_TASKS // 4:  # Otherwise two cores would share unevenly.
+            widest = NARROW_STRIP // 2
         cached_bytes = CACHED_STRIP * schedule.lanes * about.lane_bytes * self.length
         if about.stages + about.maps > 1 and cached_bytes <= self.cached_row_bytes:
             widest = CACHED_STRIP  # Later stages then find it in the cache.
@@ -156,6 +169,21 @@ class _Rule:
             streams=power_of_two(STREAMS // (about.streams or 1)) if has_streams else 1,
             abreast=1 if is_row else schedule.abreast,
         )
+
+    def with_register_tile(self, schedule: CpuSchedule) -> CpuSchedule:
+        """Copies of the kept loop fill half the registers with states, where that saves work."""
+        loops, states, tasks = self.geometry.loops, schedule.abreast, self.rolled_rows
+        if schedule.vector == "nested":  # Pairwise distances are then up to twice as fast.
+            kept = loops[self.geometry.of(Role.KEPT)[-1]]
+            pairs = zip(kept.strides, loops[self.lane].strides, strict=True)
+            repays = any(along and not across for across, along in pairs)
+        else:  # The merges of such short rows' lanes would otherwise wait for each other.
+            repays = self.about.lane_bytes == 1 and self.lane_extent <= 2 * schedule.lanes
+            states, tasks = states * self.about.fields, tasks // schedule.abreast
+        if not repays or schedule.abreast < MOST_JAMMED // 2:
+            return schedule
+        copies = min(self.cpu.registers // 2 // states, tasks // ENOUGH_TASKS)
+        return replace(schedule, kept_unroll=power_of_two(copies))
 
     def with_rows(self, schedule: CpuSchedule) -> CpuSchedule:
         """What passes from stage to stage, and how the results are written."""
