@@ -178,7 +178,7 @@ class _Shortcuts:
         context = Context(self._families, _adopters, in_python, owner._bypass)
         self.call = calls.builtin(signatures.CALL, context)
         self.retry = calls.builtin(signatures.CALL, context._replace(otherwise=owner._resolve))
-        self._spell = calls.builtin(signatures.SPELL, context)
+        self._encode = calls.builtin(signatures.ENCODE, context)
 
     def add(
         self,
@@ -190,19 +190,19 @@ class _Shortcuts:
     ) -> None:
         for x in leaves:
             if isinstance(x, tuple | list | dict):
-                return  # an array-like that would be spelt as a container
+                return  # an array-like that would be encoded as a container
             _adopters[type(x)] = None if arrays.is_number(x) else arrays.adopter(x)
         bits = b"".join(np.asarray(leaves[number]).tobytes() for number in prepared.fixed)
-        spelling = self._spell(*args, **kwargs)
-        if spelling is None or len(bits) != 8 * len(prepared.fixed):
+        signature = self._encode(*args, **kwargs)
+        if signature is None or len(bits) != 8 * len(prepared.fixed):
             return
         if self._count >= MOST_SIGNATURES:
             self.clear()
         self._count += 1
         fixed = calls.pack(prepared.fixed)
-        family = self._families.get(spelling)
+        family = self._families.get(signature)
         if family is None or family.fixed != fixed:
-            family = self._families[spelling] = Family(fixed, {})
+            family = self._families[signature] = Family(fixed, {})
         inputs = calls.pack(prepared.inputs)
         family.entries[bits] = Entry(prepared.call, inputs, prepared.holds, keep)
 

@@ -84,13 +84,9 @@ def read(path: Path, preset: type) -> Any:
     return preset(**fields)
 
 
-def write(key: Key, schedule: Any, about: dict[str, Any]) -> None:
+def write(key: Key, schedule: Schedule, about: dict[str, Any]) -> None:
     """`about` is for people who read the file."""
-    record = {"version": VERSION, **key._asdict()}
-    if isinstance(schedule, Schedule):
-        record["steps"] = encode(schedule)
-    else:
-        record["schedule"] = dataclasses.asdict(schedule)
+    record = {"version": VERSION, **key._asdict(), "steps": encode(schedule)}
     folder().mkdir(parents=True, exist_ok=True)
     files.write(key.path, json.dumps(record | about, indent=2).encode(), b"\n")
 

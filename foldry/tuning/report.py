@@ -1,6 +1,5 @@
 """What the tuner tried, as a table and as a plot."""
 
-import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -75,12 +74,6 @@ class Report:
         return trial.traffic / trial.seconds / 1e9 if trial.seconds else None
 
 
-def changes(default: Any, schedule: Any) -> str:
-    """The steps that were added and removed, or the fields of a preset that differ."""
-    if isinstance(schedule, Schedule):
-        added = [f"+{step}" for step in schedule.steps if step not in default.steps]
-        return " ".join(
-            added + [f"-{step}" for step in default.steps if step not in schedule.steps]
-        )
-    before, after = dataclasses.asdict(default), dataclasses.asdict(schedule)
-    return ", ".join(f"{name}={value!r}" for name, value in after.items() if value != before[name])
+def changes(default: Schedule, schedule: Schedule) -> str:
+    added = [f"+{step}" for step in schedule.steps if step not in default.steps]
+    return " ".join(added + [f"-{step}" for step in default.steps if step not in schedule.steps])

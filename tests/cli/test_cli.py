@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from foldry import CpuSchedule
+from foldry import Schedule
 from foldry.cli import main
 from foldry.schedules import records
 
@@ -211,7 +211,7 @@ def test_tune(foldry):
 def test_clearing_the_cache_spares_tuning_and_other_files(foldry, tmp_path, monkeypatch):
     monkeypatch.setenv("FOLDRY_CACHE_DIR", str(tmp_path / "cache"))
     foldry("run k.py:total x.npy 3 --constant axis=null --target x86:baseline")
-    records.write(records.Key("a", "b", "c", "d"), CpuSchedule(), {})
+    records.write(records.Key("a", "b", "c", "d"), Schedule(), {})
     (notes := records.folder() / "notes.json").write_text("mine")
     assert "kernels: 0" not in foldry("cache info")
     assert "kernels: 0 (0.0 MB)\ntuning records: 1" in foldry("cache clear")

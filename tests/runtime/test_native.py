@@ -89,27 +89,27 @@ def test_the_ctypes_way_reads_tensors(dtype, misplace, monkeypatch):
         torch.testing.assert_close(module(view), view.sum(1))
 
 
-def spell(*args):
+def encode(*args):
     context = signatures.Context({}, {}, print, dispatch.Dispatcher._bypass)
-    return calls.builtin(signatures.SPELL, context)(*args)
+    return calls.builtin(signatures.ENCODE, context)(*args)
 
 
-def test_a_list_that_holds_itself_is_not_spelt():
+def test_a_list_that_holds_itself_is_not_encoded():
     nested = []
     for _ in range(100):
         nested = [nested]
     (endless := []).append(endless)
-    assert spell([[[]]]) and spell(nested) is None and spell(endless) is None
+    assert encode([[[]]]) and encode(nested) is None and encode(endless) is None
 
 
 def test_a_spelling_has_room_for_a_thousand_matrices(matrix):
-    assert spell([matrix] * 1000) != spell([matrix] * 999 + [matrix.T])
-    assert spell([matrix] * 1200) is None
+    assert encode([matrix] * 1000) != encode([matrix] * 999 + [matrix.T])
+    assert encode([matrix] * 1200) is None
 
 
 def test_units_of_time_are_spelt_apart():
     days, seconds = (np.zeros(3, f"datetime64[{unit}]") for unit in "Ds")
-    assert spell(days) == spell(days) != spell(seconds)
+    assert encode(days) == encode(days) != encode(seconds)
 
 
 def test_repeated_calls_leak_no_references(matrix, repeated):

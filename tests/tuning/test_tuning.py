@@ -241,8 +241,8 @@ def test_it_takes_any_call_that_the_module_would(fastest):
 def test_concurrent_writers_lose_nothing():
     def write_and_read(number):
         key = records.Key("cpu", "machine", f"kernel {number % 5}", "bucket")
-        records.write(key, CpuSchedule(grain=number + 1), {})
-        return (records.read(key.path, CpuSchedule).grain - 1) % 5
+        records.write(key, Schedule().unroll("r", number + 1), {})
+        return (unroll_of(records.read(key.path, CpuSchedule)) - 1) % 5
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(write_and_read, range(100))) == [n % 5 for n in range(100)]

@@ -1,4 +1,4 @@
-"""Lets the compiler's streaming rules see a whole-array graph as the row of a kernel.
+"""Lets the compiler's one-pass rules see a whole-array graph as the row of a kernel.
 
 A variance or a logsumexp then reads its chunks once, where its two stages would read them twice.
 """

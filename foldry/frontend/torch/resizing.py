@@ -1,4 +1,4 @@
-"""Keeps `interpolate` one operator. AOTAutograd would spell it as dozens, at ten times the cost."""
+"""Keeps `interpolate` one operator. AOTAutograd would make it dozens, at ten times the cost."""
 
 from typing import Any
 

@@ -215,14 +215,16 @@ def look_up(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Outco
     kinds: list[Any] = []
     takes_numbers = fn in _TAKING_NUMBERS or (type(fn) is np.ufunc and fn not in _POWERS)
     try:
-        template = _spelt(args, takes_numbers, operands, kinds)
-        keywords = _spelt(kwargs.items(), takes_numbers, operands, kinds) if kwargs else (tuple,)
+        template = _template(args, takes_numbers, operands, kinds)
+        keywords = _template(kwargs.items(), takes_numbers, operands, kinds) if kwargs else (tuple,)
     except LookupError:
         return Outcome(cause=name_of(fn)), []
     return outcome_of(fn, (tuple, template, keywords), *kinds), operands
 
 
-def _spelt(items: Iterable[Any], takes_numbers: bool, operands: list[Any], kinds: list[Any]) -> Any:
+def _template(
+    items: Iterable[Any], takes_numbers: bool, operands: list[Any], kinds: list[Any]
+) -> Any:
     """The template of a tuple of these. Its operands and their kinds are added to the lists."""
     template: list[Any] = [tuple]
     for x in items:
@@ -238,9 +240,9 @@ def _spelt(items: Iterable[Any], takes_numbers: bool, operands: list[Any], kinds
         elif kind in ATOMS or kind is type or issubclass(kind, _CONSTANTS):
             item = None, x, kind, x == 0 and repr(x)  # 1 is not 1.0, nor is 0.0 the same as -0.0
         elif kind is tuple or (kind is Holding and type(x.items) is tuple):
-            item = _spelt(getattr(x, "items", x), takes_numbers, operands, kinds)
+            item = _template(getattr(x, "items", x), takes_numbers, operands, kinds)
         elif kind is slice:
-            item = slice, *_spelt((x.start, x.stop, x.step), False, operands, kinds)[1:]
+            item = slice, *_template((x.start, x.stop, x.step), False, operands, kinds)[1:]
         else:
             raise LookupError
         template.append(item)

@@ -252,7 +252,7 @@ def _addresses() -> dict[str, int]:
     name = cache.digest("runtime", loader.host_triple(), cpython.assumptions())
     code, _ = cache.fetch(name, _assemble)
     names = [_JOBS, _RUN, _EMPTY, _VIEW, _ONLY]
-    names += [signatures.CALL, signatures.SPELL, pool.STATE, cuda_launch.QUEUE]
+    names += [signatures.CALL, signatures.ENCODE, pool.STATE, cuda_launch.QUEUE]
     return dict(zip(names, loader.load(code, names), strict=True))
 
 

@@ -1,6 +1,6 @@
-"""Native routines that spell a call's arguments as bytes, and look its launch up by them.
+"""Native routines that encode a call's arguments as bytes, and look its launch up by them.
 
-An array is spelt as its type and layout, a number as its type, a container as its items, and
+An array is encoded as its type and layout, a number as its type, a container as its items, and
 anything else as its identity. Each routine's `self` is a `Context`.
 """
 
@@ -15,14 +15,14 @@ from foldry.runtime.native.assembler import Operand, Routine, Word
 from foldry.runtime.native.cpython import TYPE, length, tuple_items
 
 CALL = "foldry_call"
-SPELL = "foldry_spell"
+ENCODE = "foldry_encode"
 
-_MOST_WORDS = 8192  # over 1,000 matrices; a longer call is not spelt, and takes the slow way
-# These keep a call within a small stack. A longer spelling moves to the heap, and a call with more
+_MOST_WORDS = 8192  # over 1,000 matrices; a longer call is not encoded, and takes the slow way
+# These keep a call within a small stack. A longer signature moves to the heap, and a call with more
 # leaves or deeper containers takes the slow way too.
 _STACK_WORDS, _MOST_LEAVES, _MOST_DEPTH = 512, 2048, 32
 
-# A spelling under way: where it starts, where the next word goes, the end of the room, that room if
+# A signature under way has its start, where the next word goes, the end of the room, that room if
 # it is on the heap, the list of the leaves met so far, the number of open containers, and whether
 # it has been given up. Its first room follows.
 _START, _CURSOR, _END, _HEAP, _LEAVES, _DEPTH, _FAILED, _ROOM = range(8)
@@ -32,11 +32,11 @@ class Entry(NamedTuple):
     call: Callable[..., Any]
     inputs: bytes  # as words, the numbers of the leaves that it takes
     holds: Callable[[], bool] | None
-    keep: object  # whatever was spelt by identity, so that nothing else can get its address
+    keep: object  # whatever was encoded by identity, so that nothing else can get its address
 
 
 class Family(NamedTuple):
-    """The entries for one spelling, by the bits of the numbers that they were made for."""
+    """The entries for one signature, by the bits of the numbers that they were made for."""
 
     fixed: bytes  # as words, which leaves those are
     entries: dict[bytes, Entry]
@@ -57,7 +57,7 @@ class Context(NamedTuple):
 
 
 def define(module: Any) -> None:
-    for routine in (_grow, _array, _items, _object, _arguments, _find, _spell, _call):
+    for routine in (_grow, _array, _items, _object, _arguments, _find, _encode, _call):
         routine(module)
 
 
@@ -72,7 +72,7 @@ def _fail_if(f: Routine, key: Word, condition: Word) -> None:
 
 
 def _grow(module: Any) -> None:
-    """Moves the spelling to the heap. If it cannot, further words overwrite the failed ones."""
+    """Moves the signature to the heap. If it cannot, further words overwrite the failed ones."""
     f = Routine(module, "foldry_grow", 1)
     (key,) = f.args
     used, key[_CURSOR] = key[_CURSOR] - key[_START], key[_START]
@@ -99,7 +99,7 @@ def _add_leaf(f: Routine, key: Word, leaf: Word) -> None:
 
 
 def _array(module: Any) -> None:
-    f = Routine(module, "foldry_spell_array", 2)
+    f = Routine(module, "foldry_encode_array", 2)
     key, x = f.args
     ndim = x[cpython.NDIM].low_half()
     code = x[cpython.DTYPE][cpython.TYPE_CODE]
@@ -113,7 +113,7 @@ def _array(module: Any) -> None:
 
 def _items(module: Any) -> None:
     """Takes over the reference to a tuple, or to NULL if that could not be made."""
-    f = Routine(module, "foldry_spell_items", 4)
+    f = Routine(module, "foldry_encode_items", 4)
     context, key, items, by_identity = f.args
     _fail_if(f, key, items.equals(0))
     _write(f, key, length(items))
@@ -122,29 +122,29 @@ def _items(module: Any) -> None:
         with f.when(by_identity):
             _write(f, key, tuple_items(items)[number])
         with f.when(by_identity.equals(0)):
-            f.call("foldry_spell_object", context, key, tuple_items(items)[number])
+            f.call("foldry_encode_object", context, key, tuple_items(items)[number])
     key[_DEPTH] = key[_DEPTH] - 1
     f.call("Py_DecRef", items)
     f.give()
 
 
 def _object(module: Any) -> None:
-    f = Routine(module, "foldry_spell_object", 3)
+    f = Routine(module, "foldry_encode_object", 3)
     context, key, x = f.args
     kind, overflow = x[TYPE], f.stack(1)
 
     def is_exactly(name: str) -> Word:
         return kind.equals(_field(Context, context, f"{name}_type"))
 
-    def spell_items(iterable: Word, by_identity: bool = False) -> None:
+    def encode_items(iterable: Word, by_identity: bool = False) -> None:
         # Of a copy, since another thread may change a list while an adopter runs.
         items = f.call("PySequence_Tuple", iterable)
-        f.call("foldry_spell_items", context, key, items, int(by_identity))
+        f.call("foldry_encode_items", context, key, items, int(by_identity))
 
     _fail_if(f, key, key[_FAILED] | (key[_DEPTH] > _MOST_DEPTH))
     _write(f, key, kind)
     with f.when(is_exactly("ndarray")):
-        f.give(f.call("foldry_spell_array", key, x))
+        f.give(f.call("foldry_encode_array", key, x))
     with f.when(is_exactly("int")):
         f.call("PyLong_AsLongLongAndOverflow", x, overflow)
         _fail_if(f, key, overflow[0].low_half())
@@ -152,13 +152,13 @@ def _object(module: Any) -> None:
         f.give()
     flags = f.call("PyType_GetFlags", kind)
     with f.when(is_exactly("list") | (flags & cpython.TUPLE_SUBCLASS)):
-        spell_items(x)
+        encode_items(x)
         f.give()
     with f.when(is_exactly("dict")):
-        spell_items(x, by_identity=True)
+        encode_items(x, by_identity=True)
         values = f.call("PyDict_Values", x)
         _fail_if(f, key, values.equals(0))
-        spell_items(values)
+        encode_items(values)
         f.give(f.call("Py_DecRef", values))
     _fail_if(f, key, flags & (cpython.LIST_SUBCLASS | cpython.DICT_SUBCLASS))
 
@@ -174,7 +174,7 @@ def _object(module: Any) -> None:
     _fail_if(f, key, adopted.equals(0))
     on_host = adopted[TYPE].equals(_field(Context, context, "ndarray_type"))
     with f.when(on_host):
-        f.call("foldry_spell_array", key, adopted)
+        f.call("foldry_encode_array", key, adopted)
     with f.when(on_host.equals(0)):  # a DeviceArray's layout and device, which are interned
         _write(f, key, tuple_items(adopted)[1], tuple_items(adopted)[2])
         _add_leaf(f, key, adopted)
@@ -182,25 +182,25 @@ def _object(module: Any) -> None:
 
 
 def _arguments(module: Any) -> None:
-    """The spelling as bytes, or NULL. The leaves are added to a list."""
-    f = Routine(module, "foldry_spell_arguments", 5)
+    """The signature as bytes, or NULL. The leaves are added to a list."""
+    f = Routine(module, "foldry_encode_arguments", 5)
     context, args, count, names, leaves = f.args
-    key, total, spelling = f.stack(_ROOM + _STACK_WORDS), f.stack(1), f.stack(1)
+    key, total, signature = f.stack(_ROOM + _STACK_WORDS), f.stack(1), f.stack(1)
     key[_START] = key[_CURSOR] = key.address(_ROOM)
     key[_END], key[_LEAVES], total[0] = key.address(_ROOM + _STACK_WORDS), leaves, count
-    key[_HEAP] = key[_DEPTH] = key[_FAILED] = spelling[0] = 0
+    key[_HEAP] = key[_DEPTH] = key[_FAILED] = signature[0] = 0
     _write(f, key, count)
     with f.when(names):
         total[0] = count + length(names)
         f.call("Py_IncRef", names)
-        f.call("foldry_spell_items", context, key, names, 1)
+        f.call("foldry_encode_items", context, key, names, 1)
     with f.count(total[0]) as number:
-        f.call("foldry_spell_object", context, key, args[number])
+        f.call("foldry_encode_object", context, key, args[number])
     with f.when((key[_FAILED] | (length(leaves) > _MOST_LEAVES)).equals(0)):
-        spelling[0] = f.call("PyBytes_FromStringAndSize", key[_START], key[_CURSOR] - key[_START])
+        signature[0] = f.call("PyBytes_FromStringAndSize", key[_START], key[_CURSOR] - key[_START])
     with f.when(key[_HEAP]):
         f.call("PyMem_Free", key[_HEAP])
-    f.give(spelling[0])
+    f.give(signature[0])
 
 
 def _find(module: Any) -> None:
@@ -230,8 +230,8 @@ def _find(module: Any) -> None:
     f.call("Py_DecRef", bypass[0])
     with f.when(bypass[0].differs(_field(Context, context, "none"))):
         f.give(0)
-    spelling = f.call("foldry_spell_arguments", *f.args)
-    family = look_up(_field(Context, context, "families"), spelling)
+    signature = f.call("foldry_encode_arguments", *f.args)
+    family = look_up(_field(Context, context, "families"), signature)
     fixed = _field(Family, family, "fixed")
     bits = f.stack(length(fixed) // 8)
     with f.count(length(fixed) // 8) as number:
@@ -248,14 +248,14 @@ def _new_list(f: Routine) -> Word:
     return leaves
 
 
-def _spell(module: Any) -> None:
-    """For Python: the spelling of its arguments, or None."""
-    f = Routine(module, SPELL, 4)
+def _encode(module: Any) -> None:
+    """For Python: the signature of its arguments, or None."""
+    f = Routine(module, ENCODE, 4)
     leaves = _new_list(f)
-    spelling = f.call("foldry_spell_arguments", *f.args, leaves)
+    signature = f.call("foldry_encode_arguments", *f.args, leaves)
     f.call("Py_DecRef", leaves)
-    with f.when(spelling | f.call("PyErr_Occurred")):
-        f.give(spelling)
+    with f.when(signature | f.call("PyErr_Occurred")):
+        f.give(signature)
     none = _field(Context, f.args[0], "none")
     f.call("Py_IncRef", none)
     f.give(none)

@@ -1,4 +1,4 @@
-"""Spells a kernel's expressions in the operations and types that the vector cores have.
+"""Decomposes a kernel's expressions into the operations and types that the vector cores have.
 
 Afterwards every elementwise node is one instruction. A bool is a mask that lives only between
 instructions; wherever it must be stored, repeated or folded, it is a float32 0 or 1. A shorter

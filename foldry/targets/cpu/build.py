@@ -24,9 +24,9 @@ from foldry.schedules.cpu.machines import Cpu
 from foldry.schedules.passes import Passes
 from foldry.schedules.profile import instructions
 from foldry.targets.cpu.loops import LoopEmitter
-from foldry.targets.tir import code as tir
-from foldry.targets.tir.code import Code, tirx, tvm
+from foldry.targets.tir import llvm_code
 from foldry.targets.tir.emitter import word_names
+from foldry.targets.tir.llvm_code import LlvmCode
 
 _MOST_OBJECT_BYTES = 2**26  # far more than any kernel's
 _MFD_CLOEXEC = 1
@@ -78,33 +78,24 @@ def generate(name: str, planned: Passes, cpu: Cpu) -> tuple[Any, Binary]:
         functions[symbol] = _function(loops, words, cpu, definitions)
         lanes = trips(each.loops.lanes[-1:])
         passes.append(Pass(symbol, words, each.tasks, _weight(loops.nest, lanes)))
-    last = functions[passes[-1].symbol]
-    imported = tvm.ir.StringImm("\n".join(definitions.values()))
-    body = tirx.AttrStmt(tir.integer(0).tir, "pragma_import_llvm", imported, last.body)
-    functions[passes[-1].symbol] = last.with_body(body)
-    target = {"kind": "llvm", "mtriple": cpu.triple, "mcpu": cpu.model, "opt-level": 2}
-    target["cl-opt"] = ["-unroll-runtime:bool=0", "-vectorize-loops:bool=0"]
-    return tir.generate(functions, target), Binary(
-        b"", tuple(passes), planned.workspace, planned.derived
-    )
+    module = llvm_code.generate(functions, "\n".join(definitions.values()), cpu.triple, cpu.model)
+    return module, Binary(b"", tuple(passes), planned.workspace, planned.derived)
 
 
 def _function(loops: Tree, names: tuple[str, ...], cpu: Cpu, definitions: dict[str, str]) -> Any:
-    code = Code()
+    code = LlvmCode()
     table, begin, end = (code.variable(name, INT64) for name in ("words", "begin", "end"))
     array = code.at(table, INT64)
     words = {name: array[number] for number, name in enumerate(names)}
     if loops.buffer:
-        words[SCRATCH] = code.allocate(UINT8, lanes=64, count=loops.buffer.nbytes // 64).address_of(
-            0
-        )
+        scratch = code.allocate(UINT8, lanes=64, count=loops.buffer.nbytes // 64)
+        words[SCRATCH] = scratch.address_of(0)
     emitter = LoopEmitter(loops, code, words, cpu, (begin, end))
     emitter.walk(loops.body)
     if any(isinstance(x, Map) and x.non_temporal for x in statements(loops.body)):
         emitter.instructions.fence()
     definitions.update(emitter.instructions.definitions)
-    parameters = [table.tir, begin.tir, end.tir]
-    return tirx.PrimFunc(parameters, code.body(), ret_type=tvm.ir.PrimType("int32"))
+    return code.function([table, begin, end])
 
 
 def _weight(nest: Nest, lanes: int) -> sizes.Size:

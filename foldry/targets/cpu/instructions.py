@@ -6,8 +6,9 @@ from foldry.compiler.ir import Node, Op
 from foldry.core import dtypes
 from foldry.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from foldry.schedules.cpu.machines import Cpu
-from foldry.targets.tir.code import Code, Value, integer, tirx, type_name
+from foldry.targets.tir.code import Value, integer, primitive, type_name
 from foldry.targets.tir.emitter import CONVERTIBLE
+from foldry.targets.tir.llvm_code import LlvmCode
 
 _INTRINSICS = {Op.ABS: "fabs", Op.SQRT: "sqrt", Op.FMA: "fma", Op.FLOOR: "floor", Op.CEIL: "ceil"}
 _INTRINSICS |= {Op.TRUNC: "trunc", Op.RINT: "roundeven"}
@@ -20,7 +21,7 @@ def _llvm_type(dtype: DType, lanes: int, half: bool = False) -> str:
 
 
 class Instructions:
-    def __init__(self, code: Code, cpu: Cpu) -> None:
+    def __init__(self, code: LlvmCode, cpu: Cpu) -> None:
         self.code, self.cpu = code, cpu
         self.definitions: dict[str, str] = {}
         self._bytes: dict[Value, Value] = {}
@@ -35,9 +36,9 @@ class Instructions:
             # TVM marks its own integer arithmetic as never overflowing; NumPy's wraps.
             return self._inline(op, f"%r = {op} {{a}} %a0, %a1", args, dtype)
         if op in (Op.AND, Op.MIN, Op.OR, Op.MAX) and all(arg in self._bytes for arg in args):
-            merge = tirx.Min if op in (Op.AND, Op.MIN) else tirx.Max
-            merged = merge(*(self._bytes[arg].tir for arg in args))
-            return self.truth(self.code.let(merged, UINT8, lanes))
+            merge = Op.MIN if op in (Op.AND, Op.MIN) else Op.MAX
+            merged = primitive(merge, *(self._bytes[arg] for arg in args))
+            return self.truth(self.code.let(merged.tir, UINT8, lanes))
         if args[0].dtype == BOOL and op in (Op.XOR, Op.EQ):
             # TVM compares bools with a floating-point instruction, which LLVM rejects.
             differ = self._inline("xor", "%r = xor {a} %a0, %a1", args, BOOL)
@@ -49,23 +50,22 @@ class Instructions:
         if op is Op.MUL:
             return self._product(*args)
         if op is Op.FMA and not self.cpu.fma:
-            return self.code.let(tirx.Add(self._product(*args[:2]).tir, args[2].tir), dtype, lanes)
+            return self.code.let(
+                primitive(Op.ADD, self._product(*args[:2]), args[2]).tir, dtype, lanes
+            )
         if op in (Op.MAX, Op.MIN):
             return self._extreme(op, *args)
         if op is Op.LIBM:
             return self._lane_by_lane(node.name + "f" * (dtype == FLOAT32), args)
-        return self.intrinsic(_INTRINSICS[op], args, dtype, lanes) if op in _INTRINSICS else None
+        return (
+            self.code.intrinsic(_INTRINSICS[op], args, dtype, lanes) if op in _INTRINSICS else None
+        )
 
     def truth(self, byte: Value) -> Value:
         """As a bool. Logic on such bools stays on their bytes, which saves a comparison each."""
         result = byte.cast(BOOL)
         self._bytes[result] = byte
         return result
-
-    def intrinsic(self, name: str, args: Sequence[Value], dtype: DType, lanes: int) -> Value:
-        result = type_name(dtype, lanes)
-        call = tirx.call_llvm_pure_intrin(result, f"llvm.{name}", *(arg.tir for arg in args))
-        return self.code.let(call, dtype, lanes)
 
     def _extreme(self, op: Op, a: Value, b: Value) -> Value:
         """One instruction finds it unless there is a NaN, which a mask beside it notes.
@@ -95,10 +95,8 @@ class Instructions:
         return self._inline("poisoned", body, [x, mask], x.dtype)
 
     def prefetch(self, pointer: object) -> None:
-        read, keep_in_every_level, data = (integer(n, INT32).tir for n in (0, 3, 1))
-        self.code.run(
-            tirx.call_llvm_intrin("void", "llvm.prefetch", pointer, read, keep_in_every_level, data)
-        )
+        read, keep_in_every_level, data = (integer(n, INT32) for n in (0, 3, 1))
+        self.code.run_intrinsic("prefetch", pointer, read, keep_in_every_level, data)
 
     def store_non_temporal(self, address: Value, vector: Value) -> None:
         """Saves reading the line first. The address is aligned, and a `fence` must follow."""
@@ -123,10 +121,10 @@ class Instructions:
     def _product(self, a: Value, b: Value) -> Value:
         # Unfenced, LLVM fuses a product into some of the sums that use it and not into others:
         # `x * s - max(x * s)` would not be 0 at the maximum.
-        return self._fenced(Value(tirx.Mul(a.tir, b.tir), a.dtype, a.lanes))
+        return self._fenced(primitive(Op.MUL, a, b))
 
     def _fenced(self, x: Value) -> Value:
-        return self.intrinsic("arithmetic.fence", [x], x.dtype, x.lanes)
+        return self.code.intrinsic("arithmetic.fence", [x], x.dtype, x.lanes)
 
     def _cast(self, x: Value, dtype: DType) -> Value | None:
         half = _llvm_type(FLOAT16, x.lanes, half=True)
@@ -148,9 +146,8 @@ class Instructions:
         dtype, lanes = args[0].dtype, args[0].lanes
         results = []
         for lane in range(lanes):
-            operands = (self.code.shuffle([arg], [lane]).tir for arg in args)
-            call = tirx.call_pure_extern(type_name(dtype), function, *operands)
-            results.append(self.code.let(call, dtype))
+            operands = [self.code.shuffle([arg], [lane]) for arg in args]
+            results.append(self.code.call(function, operands, dtype))
         return self.code.shuffle(results, range(lanes))
 
     def _inline(self, stem: str, body: str, args: Sequence[Value], dtype: DType) -> Value:
@@ -163,5 +160,4 @@ class Instructions:
             lines = body.format(a=types[0], r=result)
             header = f"define linkonce_odr {result} @{name}({parameters})"
             self.definitions[name] = f"{header} {{\n{lines}\nret {result} %r\n}}"
-        call = tirx.call_pure_extern(type_name(dtype, lanes), name, *(arg.tir for arg in args))
-        return self.code.let(call, dtype, lanes)
+        return self.code.call(name, args, dtype, lanes)

@@ -12,7 +12,8 @@ from foldry.core.dtypes import BOOL
 from foldry.schedules.cpu.machines import Cpu
 from foldry.targets.cpu import transposes
 from foldry.targets.cpu.instructions import Instructions
-from foldry.targets.tir.code import Code, Int, Value, integer, ramp, stored_type
+from foldry.targets.tir.code import Int, Value, integer, ramp, stored_type
+from foldry.targets.tir.llvm_code import LlvmCode
 from foldry.targets.tir.walker import Walker
 
 _INTERLEAVED = 4  # registers: logsumexp is then 1.4 times as fast as with one, and more would spill
@@ -21,7 +22,7 @@ _INTERLEAVED = 4  # registers: logsumexp is then 1.4 times as fast as with one, 
 class LaneEmitter(Walker):
     """Only values that change along the axis `lane` are vectors. Its counter is the first lane."""
 
-    def __init__(self, loops: Tree, code: Code, words: Mapping[str, Value], cpu: Cpu) -> None:
+    def __init__(self, loops: Tree, code: LlvmCode, words: Mapping[str, Value], cpu: Cpu) -> None:
         super().__init__(loops, code, words)
         self.cpu, self.instructions = cpu, Instructions(code, cpu)
         self.lane: int | None = None
@@ -78,7 +79,7 @@ class LaneEmitter(Walker):
     def any_lane(self, mask: Value) -> Value:
         if mask.lanes == 1:
             return mask
-        return self.instructions.intrinsic("vector.reduce.or", [mask], BOOL, 1)
+        return self.instructions.code.intrinsic("vector.reduce.or", [mask], BOOL, 1)
 
     def merge_lanes(self, reducer: Reducer, states: Sequence[Sequence[Value]]) -> list[Value]:
         """One state, whose lane `i` is that of all the lanes of `states[i]` together."""

@@ -20,7 +20,8 @@ from foldry.schedules.prefetching import LINE_BYTES
 from foldry.targets.cpu import jamming, search
 from foldry.targets.cpu.lanes import LaneEmitter
 from foldry.targets.tir.accumulator import Accumulator, absorb, blocks
-from foldry.targets.tir.code import Code, Int, Value, integer, ramp, read, write
+from foldry.targets.tir.code import Int, Value, integer, ramp, read, write
+from foldry.targets.tir.llvm_code import LlvmCode
 from foldry.targets.tir.walker import shifts, spread
 
 Span = tuple[Int, Int]
@@ -28,7 +29,7 @@ Span = tuple[Int, Int]
 
 class LoopEmitter(LaneEmitter):
     def __init__(
-        self, loops: Tree, code: Code, words: Mapping[str, Value], cpu: Cpu, own_tasks: Span
+        self, loops: Tree, code: LlvmCode, words: Mapping[str, Value], cpu: Cpu, own_tasks: Span
     ) -> None:
         super().__init__(loops, code, words, cpu)
         self.own_tasks = own_tasks

@@ -12,13 +12,10 @@ from foldry.core.dtypes import INT32, INT64
 from foldry.schedules.passes import Passes
 from foldry.targets.cuda import nvrtc
 from foldry.targets.cuda.loops import ThreadEmitter
-from foldry.targets.cuda.scalars import PRELUDE, CudaCode
-from foldry.targets.tir import code as tir
-from foldry.targets.tir.code import integer, tirx, tvm
+from foldry.targets.cuda.scalars import PRELUDE
+from foldry.targets.tir import cuda_code
+from foldry.targets.tir.cuda_code import CudaCode
 from foldry.targets.tir.emitter import word_names
-from foldry.targets.tir.tvm_import import switched_on
-
-_DEVICE_KERNEL = 2  # TVM's calling convention for __global__ functions
 
 
 def binary(name: str, planned: Passes, widths: Sequence[int], arch: str) -> Binary:
@@ -35,11 +32,7 @@ def generate(name: str, planned: Passes, widths: Sequence[int]) -> tuple[str, Bi
         passes.append(Pass(f"{name}_{number}", words, each.tasks, loops.threads))
         merges = loops.nest.unsplit  # The widths hold only for the loops that walk the data.
         functions[passes[-1].symbol] = _function(loops, words, () if merges else widths)
-    # Where it finds a GPU, TVM otherwise compiles the text itself, and with fast math.
-    with switched_on("TVM_COMPILE_FORCE_FALLBACK"):
-        module = tir.generate(functions, {"kind": "cuda", "arch": "sm_80"})  # any gives this text
-    text: str = module.inspect_source("cuda")
-    source = PRELUDE + text[text.index('extern "C" __global__') :]
+    source = PRELUDE + cuda_code.generate(functions)
     return source, Binary(b"", tuple(passes), planned.workspace, planned.derived)
 
 
@@ -48,15 +41,6 @@ def _function(loops: Tree, names: tuple[str, ...], widths: Sequence[int]) -> Any
     words = {name: code.variable(name, INT64) for name in names}
     block, thread = code.variable("block", INT32), code.variable("thread", INT32)
     ThreadEmitter(loops, code, words, widths, block, thread).walk(loops.body)
-    body = code.body()
-    axes = {"threadIdx.x": (thread, loops.threads), "blockIdx.x": (block, 2**31 - 1)}
-    for tag, (counter, extent) in axes.items():
-        axis = tirx.IterVar((0, extent), counter.tir, tirx.IterVar.ThreadIndex, tag)
-        body = tirx.AttrStmt(axis, "thread_extent", integer(extent, INT32).tir, body)
-    function = tirx.PrimFunc([word.tir for word in words.values()], body, tvm.ir.PrimType("void"))
     redoes = any(node.op is Op.REFOLD for node in ir.walk(loops.nest.values))
-    if not loops.buffer or redoes:  # Otherwise ptxas would spill, to fit in another block.
-        function = function.with_attr("tirx.launch_bounds_min_blocks_per_sm", 1)
-    return function.with_attr(
-        {"calling_conv": _DEVICE_KERNEL, "tirx.kernel_launch_params": list(axes)}
-    )
+    is_alone = not loops.buffer or redoes
+    return code.kernel(list(words.values()), block, thread, loops.threads, is_alone)

@@ -19,10 +19,11 @@ from foldry.core.sizes import Size
 from foldry.schedules.cuda.lowering import ACCESS_BYTES
 from foldry.schedules.steps import WARP
 from foldry.targets.cuda import staging
-from foldry.targets.cuda.scalars import CudaCode, ScalarEmitter
+from foldry.targets.cuda.scalars import ScalarEmitter
 from foldry.targets.cuda.teams import Team
 from foldry.targets.tir.accumulator import Accumulator, absorb, blocks
 from foldry.targets.tir.code import Int, Value, integer
+from foldry.targets.tir.cuda_code import CudaCode
 from foldry.targets.tir.walker import spread
 
 _COPIES = Kind.UNROLLED, Kind.LANE

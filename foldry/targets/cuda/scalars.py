@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,8 +10,9 @@ from foldry.compiler.ir import Node, Op, places
 from foldry.compiler.ir.kernel import Place, Store
 from foldry.compiler.ir.tree import Tree
 from foldry.core import dtypes, sizes
-from foldry.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType
-from foldry.targets.tir.code import Code, Value, integer, tirx, tvm, type_name
+from foldry.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64
+from foldry.targets.tir.code import Value, integer, primitive
+from foldry.targets.tir.cuda_code import REINTERPRET, CudaCode
 from foldry.targets.tir.walker import Walker
 
 # Stands in for TVM's own, which wants headers that NVRTC does not ship with.
@@ -71,43 +71,7 @@ _LIBRARY = {
     op: op.value for op in (*ir.FUNCTIONS, Op.SQRT, Op.FMA, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT)
 }
 _LIBRARY[Op.ABS] = "fabs"
-_WRAPPING = {Op.ADD: tirx.Add, Op.SUB: tirx.Sub, Op.MUL: tirx.Mul, Op.SHL: tirx.LShift}
-_REINTERPRET = {
-    FLOAT32: (UINT32, "__float_as_uint", "__uint_as_float"),
-    FLOAT64: (INT64, "__double_as_longlong", "__longlong_as_double"),
-}
-
-
-class CudaCode(Code):
-    def let(self, expression: Any, dtype: DType, lanes: int = 1) -> Value:
-        name = tvm.ir.Var("v", expression.ty)
-        self.statements.append(tirx.Bind(name, expression))
-        return Value(name, dtype, lanes)
-
-    def call(self, function: str, dtype: DType, *args: Any, lanes: int = 1) -> Value:
-        operands = (arg.tir if isinstance(arg, Value) else arg for arg in args)
-        # call_extern would call a function that returns a vector once for each lane.
-        call = tvm.backend.cuda.op.cuda_func_call(
-            function, *operands, source_code="", return_type=type_name(dtype, lanes)
-        )
-        return self.let(call, dtype, lanes)
-
-    def read(self, address: Value, word: DType, lanes: int, whole_line: bool) -> Value:
-        function = "load_line" if whole_line and word == UINT32 else "__ldg"
-        return self.call(function, word, _pointer(address, word, lanes), lanes=lanes)
-
-    def write(self, address: Value, words: Value) -> None:
-        pointer = _pointer(address, words.dtype, words.lanes)
-        self.run(tirx.call_extern("void", "__stwb", pointer, words.tir))
-
-    def bitcast(self, value: Value, dtype: DType) -> Value:
-        if value.dtype in _REINTERPRET and value.dtype != dtype:
-            bits, function, _ = _REINTERPRET[value.dtype]
-            return self.call(function, bits, value).cast(dtype)
-        if dtype in _REINTERPRET and value.dtype != dtype:
-            bits, _, function = _REINTERPRET[dtype]
-            return self.call(function, dtype, value.cast(bits))
-        return value.cast(dtype)
+_WRAPPING = Op.ADD, Op.SUB, Op.MUL, Op.SHL
 
 
 class ScalarEmitter(Walker):
@@ -123,7 +87,7 @@ class ScalarEmitter(Walker):
         value = ir.value_of(node)
         # TVM prints a double to 15 digits only, and needs a header for infinity and NaN.
         if node.dtype == FLOAT64 or (node.dtype == FLOAT32 and not np.isfinite(value)):
-            bits = _REINTERPRET[node.dtype][0]
+            bits = REINTERPRET[node.dtype][0]
             return self.code.bitcast(integer(int(value.view(bits)), bits), node.dtype)
         return super().constant(node)
 
@@ -139,11 +103,11 @@ class ScalarEmitter(Walker):
             a, b = args
             wins = b < a if op is Op.MAX else a < b
             if dtype.kind == "f":
-                wins = ~(~wins & Value(tirx.EQ(a.tir, a.tir), BOOL))
+                wins = ~(~wins & primitive(Op.EQ, a, a))
             return code.select(wins, a, b)
         if dtype.kind in "iu" and op in _WRAPPING:  # in C, only unsigned arithmetic wraps
             unsigned = UINT64 if dtype.itemsize == 8 else UINT32
-            result = Value(_WRAPPING[op](*(arg.cast(unsigned).tir for arg in args)), unsigned)
+            result = primitive(op, *(arg.cast(unsigned) for arg in args))
             return code.let(result.cast(dtype).tir, dtype)
         if dtype.kind != "f":
             return None
@@ -222,7 +186,7 @@ class ScalarEmitter(Walker):
             fields = [_joined([low.cast(UINT64), high.cast(UINT64)], 32) for low, high in pairs]
         else:
             shifts = range(0, 8 * word.itemsize, 8 * size)
-            fields = [_shifted(tirx.RShift, x, bits) for x in words for bits in shifts]
+            fields = [_shifted(Op.SHR, x, bits) for x in words for bits in shifts]
         bits = dtypes.integer("u", size)
         return [code.bitcast(code.let(field.cast(bits).tir, bits), dtype) for field in fields]
 
@@ -230,9 +194,7 @@ class ScalarEmitter(Walker):
         size = values[0].dtype.itemsize
         fields = [self.code.bitcast(value, dtypes.integer("u", size)) for value in values]
         if size == 8:
-            words = [
-                _shifted(tirx.RShift, x, bits).cast(UINT32) for x in fields for bits in (0, 32)
-            ]
+            words = [_shifted(Op.SHR, x, bits).cast(UINT32) for x in fields for bits in (0, 32)]
         else:
             word = dtypes.integer("u", min(len(fields) * size, 4))
             groups = (fields[n : n + 4 // size] for n in range(0, len(fields), 4 // size))
@@ -241,20 +203,13 @@ class ScalarEmitter(Walker):
         return self.code.shuffle(named, range(len(named)))
 
 
-def _pointer(address: Value, word: DType, lanes: int) -> Any:
-    pointer = tvm.ir.PointerType(tvm.ir.PrimType(type_name(word, lanes)), "global")
-    return tirx.reinterpret(pointer, address.tir)
-
-
-def _shifted(shift: Any, x: Value, bits: int) -> Value:
-    return Value(shift(x.tir, integer(bits, x.dtype).tir), x.dtype) if bits else x
+def _shifted(shift: Op, x: Value, bits: int) -> Value:
+    return primitive(shift, x, integer(bits, x.dtype)) if bits else x
 
 
 def _joined(fields: Sequence[Value], bits: int) -> Value:
     """The first field lowest."""
     whole = fields[0]
     for number, field in enumerate(fields[1:], 1):
-        whole = Value(
-            tirx.BitwiseOr(whole.tir, _shifted(tirx.LShift, field, number * bits).tir), whole.dtype
-        )
+        whole = primitive(Op.OR, whole, _shifted(Op.SHL, field, number * bits))
     return whole

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from foldry.core.dtypes import INT64, UINT32
 from foldry.schedules.cuda.lowering import ACCESS_BYTES
 from foldry.schedules.steps import WARP
-from foldry.targets.cuda.scalars import CudaCode
-from foldry.targets.tir.code import Value, tirx
+from foldry.targets.tir.code import Value
+from foldry.targets.tir.cuda_code import CudaCode
 
 MOST_BYTES = 2**15
 
@@ -23,7 +23,7 @@ def store_through_shared(
     lane = thread % WARP
     for number, piece in enumerate(pieces):
         staged[thread * len(pieces) + number] = piece
-    code.run(tirx.call_extern("void", "__syncwarp"))
+    code.barrier("__syncwarp")
     first = code.named((thread - lane) * len(pieces) + lane)
     start = address - (lane * ((len(pieces) - 1) * ACCESS_BYTES)).cast(INT64)
     for number in range(len(pieces)):

@@ -6,7 +6,7 @@ from foldry.compiler.ir.reducers import Reducer, pairwise
 from foldry.core.dtypes import INT32, UINT32, DType
 from foldry.schedules.steps import WARP
 from foldry.targets.cuda.scalars import ScalarEmitter
-from foldry.targets.tir.code import Array, Int, Value, integer, read, tirx, write
+from foldry.targets.tir.code import Array, Int, Value, integer, read, write
 
 
 class Team:
@@ -71,4 +71,4 @@ class Team:
         return pairwise(rest, lambda a, b: self.emitter.combine(reducer, a, b))
 
     def _barrier(self) -> None:
-        self.code.run(tirx.call_extern("void", "__syncthreads"))
+        self.code.barrier("__syncthreads")

@@ -12,12 +12,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from foldry.compiler.ir import Op
 from foldry.core import sizes
 from foldry.core.dtypes import BOOL, HALVES, INT32, INT64, UINT8, UINT16, DType
-from foldry.targets.tir.tvm_import import import_tvm
+from foldry.targets.tir.nodes import tirx, tvm
 
-tvm = import_tvm()
-tirx = tvm.tirx
+_COMPARISONS = {Op.LT: tirx.LT, Op.LE: tirx.LE, Op.EQ: tirx.EQ}
+_LOGICAL = {Op.AND: tirx.And, Op.OR: tirx.Or, Op.XOR: tirx.NE, Op.NOT: tirx.Not}
+_LOGICAL |= {Op.MIN: tirx.And, Op.MAX: tirx.Or}
+_ARITHMETIC = {
+    Op.ADD: tirx.Add, Op.SUB: tirx.Sub, Op.MUL: tirx.Mul, Op.DIV: tirx.Div, Op.QUOT: tirx.Div,
+    Op.REM: tirx.Mod, Op.MIN: tirx.Min, Op.MAX: tirx.Max, Op.SHR: tirx.RShift, Op.SHL: tirx.LShift,
+    Op.AND: tirx.BitwiseAnd, Op.OR: tirx.BitwiseOr, Op.XOR: tirx.BitwiseXor,
+    Op.NOT: tirx.BitwiseNot,
+}  # fmt: skip
 
 
 @functools.cache
@@ -90,6 +98,14 @@ def _constant(value: int, dtype: DType) -> Value:
 
 
 _ZERO = integer(0, INT32)
+
+
+def primitive(op: Op, *args: Value) -> Value:
+    """TIR's own form of an operation, for operands of one type and width."""
+    dtype, operands = args[0].dtype, (arg.tir for arg in args)
+    if op in _COMPARISONS:
+        return Value(_COMPARISONS[op](*operands), BOOL, args[0].lanes)
+    return Value((_LOGICAL if dtype == BOOL else _ARITHMETIC)[op](*operands), dtype, args[0].lanes)
 
 
 def ramp(start: Value, step: Int, lanes: int) -> Value:

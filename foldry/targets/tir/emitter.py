@@ -16,18 +16,10 @@ from foldry.compiler.passes.residency import SCRATCH
 from foldry.core import dtypes, sizes
 from foldry.core.dtypes import BOOL, HALVES, INT64, DType
 from foldry.targets.tir import refolding
-from foldry.targets.tir.code import Array, Code, Int, Value, integer, tirx, type_name, write
+from foldry.targets.tir.code import Array, Code, Int, Value, integer, primitive, type_name, write
+from foldry.targets.tir.nodes import tirx
 
 CONVERTIBLE = (dtypes.INT32, INT64, dtypes.UINT64)  # from floats, by the hardware
-_COMPARISONS = {Op.LT: tirx.LT, Op.LE: tirx.LE, Op.EQ: tirx.EQ}
-_LOGICAL = {Op.AND: tirx.And, Op.OR: tirx.Or, Op.XOR: tirx.NE, Op.NOT: tirx.Not}
-_LOGICAL |= {Op.MIN: tirx.And, Op.MAX: tirx.Or}
-_ARITHMETIC = {
-    Op.ADD: tirx.Add, Op.SUB: tirx.Sub, Op.MUL: tirx.Mul, Op.DIV: tirx.Div, Op.QUOT: tirx.Div,
-    Op.REM: tirx.Mod, Op.MIN: tirx.Min, Op.MAX: tirx.Max, Op.SHR: tirx.RShift, Op.SHL: tirx.LShift,
-    Op.AND: tirx.BitwiseAnd, Op.OR: tirx.BitwiseOr, Op.XOR: tirx.BitwiseXor,
-    Op.NOT: tirx.BitwiseNot,
-}  # fmt: skip
 
 
 @functools.cache
@@ -215,9 +207,7 @@ class Emitter(ABC):
             return self.apply([simpler[1]], dict(zip(simpler[0], args, strict=True)))[0]
         if node.op is Op.CAST:
             return self.code.let(args[0].cast(node.dtype).tir, node.dtype, lanes)
-        table = _LOGICAL if node.dtype == BOOL else _ARITHMETIC
-        operation = _COMPARISONS.get(node.op) or table[node.op]
-        return self.code.let(operation(*(arg.tir for arg in args)), node.dtype, lanes)
+        return self.code.let(primitive(node.op, *args).tir, node.dtype, lanes)
 
     def any_lane(self, mask: Value) -> Value:
         return mask
