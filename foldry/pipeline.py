@@ -49,7 +49,15 @@ def compile(graph: Graph, target: str = "cpu", schedule: Any = None) -> Module:
     """
     module = lazy_module(graph, resolve(target), schedule)
     plan_typical_call(module)
+    refuse_illegal_steps(module)
     return module
+
+
+def refuse_illegal_steps(module: Module) -> None:
+    """For the first call's loops. Later ones may have merged, and then do without a step."""
+    for kernel in module.kernels:
+        assert isinstance(kernel, FusedKernel)
+        kernel.refuse_illegal_steps()
 
 
 def plan_typical_call(module: Module) -> None:
@@ -98,8 +106,6 @@ class FusedKernel:
         self.geometry: Geometry | None = None
 
     def select(self, geometry: Geometry) -> tuple[Binary, Any]:
-        if isinstance(self.pinned, Schedule) and not self.variants:
-            self._refuse_illegal_steps(geometry)
         choice = self.choose(geometry)
         if choice not in self.variants:
             self.variants[choice] = self._binary(choice)
@@ -107,12 +113,12 @@ class FusedKernel:
         self.met[choice] = geometry
         return self.variants[choice], choice[1]
 
-    def _refuse_illegal_steps(self, geometry: Geometry) -> None:
-        """Only the first loops refuse. Later ones may have merged, and then do without a step."""
-        for change in self.target.fit(self.kernel, geometry, self.pinned).changes:
-            if change.is_illegal:
-                where = f"kernel {self.number} ({self.summary}; {self._describe(geometry)})"
-                raise ScheduleError(f"{change.before} is illegal in {where}: {change.reason}")
+    def refuse_illegal_steps(self) -> None:
+        if isinstance(self.pinned, Schedule) and (geometry := self.geometry):
+            for change in self.target.fit(self.kernel, geometry, self.pinned).changes:
+                if change.is_illegal:
+                    where = f"kernel {self.number} ({self.summary}; {self._describe(geometry)})"
+                    raise ScheduleError(f"{change.before} is illegal in {where}: {change.reason}")
 
     def choose(self, geometry: Geometry) -> Choice:
         """By the pinned schedule, or else the tuned one, or else the target's rule."""

@@ -80,17 +80,20 @@ def fit(wanted: S, kernel: Kernel, geometry: Geometry, limits: Limits) -> Fitted
     roles = tuple([loop.role for loop in geometry.loops])
     extents = {variant.extent_name(n): loop.extent for n, loop in enumerate(geometry.loops)}
     changes: list[Change] = []
+    illegal = None  # It is a step as the user wrote it, and not one that lost another's support.
     while True:
         applied = _applied(kernel, roles, wanted, wanted.loop_to_split(geometry), limits)
+        if not changes and applied.needs and applied.needs[-1][1].margin == -1:
+            illegal = _weaker(wanted, applied.needs[-1][0])[1]
         unmet = (each for each in applied.needs if sizes.evaluate(each[1].margin, extents) < 0)
         if (first := next(unmet, None)) is None:
             return Fitted(wanted, tuple(changes))
-        part, (margin, reason) = first
+        part, (_, reason) = first
         wanted, before, after = _weaker(wanted, part)
         if changes and changes[-1].after == before:
             changes[-1] = changes[-1]._replace(after=after)
         else:
-            changes.append(Change(before, after, reason, is_illegal=margin == -1))
+            changes.append(Change(before, after, reason, is_illegal=before == illegal))
 
 
 def loops_for(schedule: Steps, kernel: Kernel, geometry: Geometry, limits: Limits) -> Loops:

@@ -22,6 +22,7 @@ from foldry.schedules.profile import Profile
 
 COPIES = Kind.STREAM, Kind.UNROLLED
 _DEFAULT_THREADS = 256
+_LONGEST_STEP = 2**40  # Arithmetic on longer ones could overflow.
 
 
 class Applicable(Protocol):
@@ -39,7 +40,7 @@ class Limits:
     tile: int  # Up to this many unrolled copies may be added to a state at once.
     instructions: int  # A loop body that is written out beyond this compiles slowly and spills.
     threads: int = 1
-    state_bytes: int = 0  # This much of the stack may hold states that have axes.
+    state_bytes: int = 0  # This much of the stack may hold the states of one task.
     stack_bytes: int = 0  # They share this with the cached rows.
 
     @property
@@ -148,7 +149,7 @@ class Loops:
         flat = sizes.product(map(self.extent, self.of(Role.KEPT, self.flat)))
         states = flat * sizes.product(self.widths().values())
         lanes = trips(self.of(Role.REDUCED, self.lanes))
-        return 2 * about.unmerged_state_bytes * states * (lanes + (lanes > 1)) * bool(self.state)
+        return 2 * about.unmerged_state_bytes * states * (lanes + (lanes > 1))
 
     def needing(self, margin: Size, reason: str) -> Loops:
         """What no extent could satisfy is illegal at once."""
@@ -182,19 +183,24 @@ class Loops:
 
     def checked(self, about: Profile, limits: Limits) -> Loops:
         """The invariants that more than one kind of step could break."""
+        require(all(x.step <= _LONGEST_STEP for x in self.levels), "a loop's step is too long")
+        names = [level.name for level in self.levels if level.name]
+        require(len(set(names)) == len(names), "two loops would have one name")
         tasks = [level.kind is Kind.TASK for level in self.rolled]
         require(tasks == sorted(tasks, reverse=True), "parallel loops must stay outermost")
         most = limits.tile // (2 if len(self.lanes) > 1 else 1)
         tiles = [trips(self.of(role, self.jammed), *COPIES) for role in {*self.roles} - {Role.KEPT}]
         tile = max(tiles, default=1)
-        require(tile <= most, f"a float32 sum keeps its accuracy only up to {most} unrolled copies")
+        require(
+            tile <= most, f"a tile has at most {most} copies, as more would cost a sum its accuracy"
+        )
         require(
             not (self.state and self.lanes[1:]),
             "two loops can be vectorized only while no kept loop is inside a reduced one",
         )
         loops = self.needing(
-            limits.state_bytes - self.state_bytes(about),
-            f"the states of the kept loops inside must fit {limits.state_bytes} bytes",
+            0 if limits.is_gpu else limits.state_bytes - self.state_bytes(about),
+            f"the states must fit {limits.state_bytes} bytes",
         )
         kept = self.of(Role.KEPT, self.flat)
         rows = sizes.product(map(self.extent, kept)) * trips(

@@ -26,6 +26,11 @@ class Schedule:
 
     steps: tuple[Step, ...] = ()
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "steps", tuple(self.steps))
+        if not all(isinstance(step, Step) for step in self.steps):
+            raise TypeError(f"a schedule is made of the steps of others, not of {self.steps!r}")
+
     def split(self, loop: str, factor: int, name: str) -> Schedule:
         """Take `factor` steps of `loop` at a time, with a new loop `name` just inside it."""
         return self.then(steps.Split(loop, factor, name))

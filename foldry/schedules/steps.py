@@ -6,9 +6,12 @@
 from __future__ import annotations
 
 import dataclasses
+import keyword
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
+
+import numpy as np
 
 from foldry.abi.geometry import SHORT
 from foldry.abi.program import Role
@@ -31,6 +34,9 @@ class Step(ABC):
     def __post_init__(self) -> None:
         names = getattr(self, "loops", (getattr(self, "loop", ""),))
         require(all(type(name) is str for name in names), f"loops go by their names, not {names!r}")
+        for name, value in self.arguments.items():
+            if isinstance(value, np.integer):
+                object.__setattr__(self, name, int(value))
         self.check()
 
     def check(self) -> None:  # noqa: B027
@@ -70,11 +76,14 @@ class Split(Step):
     def check(self) -> None:
         _check_count("the factor", self.factor)
         require(self.factor > 1, "a split needs a factor of 2 or more")
-        require(str(self.name).isidentifier(), f"{self.name!r} cannot be the name of a loop")
+        is_name = type(self.name) is str and self.name.isidentifier()
+        require(
+            is_name and not keyword.iskeyword(self.name),
+            f"{self.name!r} cannot be the name of a loop",
+        )
 
     def apply(self, loops: Loops, about: Profile, limits: Limits) -> Loops:
         require(not limits.is_gpu, "a GPU splits loops only by vectorize, unroll and parallel")
-        require(all(x.name != self.name for x in loops.levels), f"{self.name} is a loop already")
         level = loops.named(self.loop)
         require(not loops.is_chunks(level), "the number of chunks is known only at launch")
         rolled = _divided(loops, level, self.factor)
@@ -210,6 +219,7 @@ class Parallel(Step):
 
     def check(self) -> None:
         _check_count("the grain", self.grain)
+        require(self.tasks or self.grain == 1, "a grain needs a number of tasks")
         if self.tasks is not None:
             _check_count("the number of tasks", self.tasks)
         if self.threads is not None:

@@ -35,6 +35,7 @@ def run(fn, schedule, *inputs):
     module = pipeline.lazy_module(graph, resolve("ascend"), schedule)
     with counting() as launches:
         assert_within_bounds(graph, inputs, module(*inputs), str(schedule))
+    pipeline.refuse_illegal_steps(module)
     return module, launches
 
 

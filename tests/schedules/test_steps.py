@@ -89,6 +89,8 @@ def test_the_first_of_equal_maxima_wins_in_any_order(schedule):
         (lambda: S.unroll(0), "by their names"),
         (lambda: S.split("r", 4, "a b"), "cannot be the name"),
         (lambda: S.reorder("i", "i"), "once each"),
+        (lambda: S.split("r", 4, None), "cannot be the name"),
+        (lambda: S.parallel("i", grain=7), "needs a number of tasks"),
     ],
 )
 def test_a_step_that_suits_no_kernel_raises_at_once(make, reason):
@@ -111,6 +113,8 @@ def test_a_step_that_suits_no_kernel_raises_at_once(make, reason):
         ("cpu", S.split("r", 6, "a").reorder("a", "r"), "must keep their order"),
         ("cpu", S.reorder("r", "i"), "split i first"),
         ("cpu", S.split("i", 10**6, "a").reorder("r", "a"), "must fit 524288 bytes"),
+        ("cpu", S.split("r", 2**63, "a"), "too long"),
+        ("cpu", S.split("r", 4, "r_chunk").parallel("r", tasks=4), "one name"),
         ("cpu", S.parallel("r"), "say how many tasks"),
         ("cpu", S.parallel("i", threads=64), "only a GPU"),
         ("cpu", S.cache(), "no stage needs a costly value"),
@@ -136,6 +140,23 @@ def test_explain_says_what_was_scaled_back_and_why():
     assert "vectorize('r', 16) became vectorize('r', 4), since r is shorter" in module.explain()
     module = foldry.compile(graph, schedule=CpuSchedule(strip=4))
     assert "strip=4 became strip=1, since a strip needs lanes along a kept" in module.explain()
+
+
+def test_a_step_that_rests_on_one_that_is_scaled_back_goes_with_it():
+    schedule = S.split("r", np.int64(8), "a").vectorize("a").search()
+    module = foldry.compile(foldry.trace(lambda x: x.argmax(1), Spec((40, 5))), schedule=schedule)
+    assert "search() became nothing" in module.explain()
+
+
+def test_no_later_call_of_a_jit_function_fails_for_its_schedule():
+    jitted, x = foldry.jit(row_sums, schedule=S.vectorize("r", 16).unroll("r", 4)), sample(40, 300)
+    for each in (x, x[:, :1].copy(), x[:, :0], x[:, :1].astype(float)):
+        np.testing.assert_allclose(jitted(each), each.sum(1), rtol=1e-4, atol=1e-4)
+
+
+def test_unrolled_states_count_against_the_stack():
+    with pytest.raises(ScheduleError, match="must fit"):
+        kernel_of(lambda x: x.sum(0), (9, 10**5), schedule=S.vectorize("i", 64).unroll("i", 600))
 
 
 def test_loops_that_merge_later_do_without_their_steps(tmp_path):
@@ -173,6 +194,9 @@ def test_jit_takes_a_schedule_whether_it_replays_or_not():
 def test_a_schedule_reads_back_from_its_text_and_from_a_record():
     schedule = TILED.split("r", 4, "a").reorder("r", "i").unroll("n", 2, streams=True)
     schedule = schedule.parallel("r", tasks=9, grain=3).cache(nbytes=5000).one_pass().search()
+    with pytest.raises(TypeError, match="made of the steps"):
+        Schedule("abc")
+    assert hash(Schedule(list(schedule.steps))) == hash(schedule)
     assert eval(repr(schedule)) == schedules.decode(schedules.encode(schedule)) == schedule
 
 

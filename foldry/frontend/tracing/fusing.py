@@ -37,11 +37,19 @@ class Traced(NamedTuple):
     conversions: Sequence[Callable[[Any], Any] | None]
 
 
-class Pinned(NamedTuple):
+@dataclasses.dataclass(unsafe_hash=True)
+class Pinned:
     """What the user has chosen for a function's kernels."""
 
     target: str | None = None
     schedule: Any = None
+    is_accepted: bool = dataclasses.field(default=False, compare=False)
+
+    def check(self, module: Module) -> None:
+        """Only a function's first kernels refuse an illegal step, so no later call fails for it."""
+        if self.schedule is not None and not self.is_accepted:
+            pipeline.refuse_illegal_steps(module)
+            self.is_accepted = True
 
 
 _watched: ContextVar[list[pipeline.Call] | None] = ContextVar("watched", default=None)
@@ -88,6 +96,7 @@ class Fused(Dispatcher):
         target = self._target_for(adopted, traced, {})
         module = pipeline.lazy_module(traced.graph, target, self.pinned.schedule)
         module.plan([*map(adopted.__getitem__, traced.inputs), *map(arrays.adopt, traced.captured)])
+        self.pinned.check(module)
         return module.explain()
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -125,6 +134,7 @@ class Fused(Dispatcher):
         if (calls := _watched.get()) is not None:
             calls.append((traced.graph, target, [*map(arrays.adopt, (*inputs, *traced.captured))]))
         launch = module.bind(inputs, traced.captured)
+        self.pinned.check(module)
         gives_numpy = not any(
             arrays.is_tensor(x) or type(y) is arrays.DeviceArray
             for x, y in zip(leaves, adopted, strict=True)
