@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 
 import foldry
-from foldry import CpuSchedule
+from foldry import CpuSchedule, pipeline
 from foldry.core import dtypes
+from foldry.schedules.cpu.machines import CPUS
+from foldry.targets.cpu.target import CpuTarget
 
 
 def sample(*shape, dtype="float32"):
@@ -162,13 +164,14 @@ def test_every_type_takes_a_vector_path(dtype, axis):
         "softmax of a vector",
     ],
 )
-@pytest.mark.parametrize("target", ["x86:avx2", "x86:avx512"])
-def test_200_sizes_need_at_most_6_kernels(fn, shapes, top, target):
+@pytest.mark.parametrize("cpu", CPUS[:2], ids=lambda cpu: cpu.name)
+def test_200_sizes_need_at_most_6_kernels(fn, shapes, top, cpu):
+    """With typical caches, since a small last level puts one more threshold among these sizes."""
     variants = set()
     for m, n in np.random.default_rng(0).integers(1, top, (200, 2)).tolist():
-        (kernel,) = foldry.compile(
-            foldry.trace(fn, *map(foldry.Spec, shapes(m, n))), target
-        ).kernels
+        graph = foldry.trace(fn, *map(foldry.Spec, shapes(m, n)))
+        pipeline.plan_typical_call(module := pipeline.lazy_module(graph, CpuTarget(cpu)))
+        (kernel,) = module.kernels
         variants.update((kernel.kernel, *choice) for choice in kernel.variants)
     assert len(variants) <= 6, [schedule for _, _, schedule in variants]
 

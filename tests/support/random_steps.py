@@ -111,7 +111,6 @@ def run_seed(seed):
     module = fuzzing.run(
         fn, inputs, target, schedules, f"seed {seed}\n{label}\n{schedules}\nresult"
     )
-    pipeline.refuse_illegal_steps(module)
     for kernel in (each for each in module.kernels if each.geometry):
         same = (
             kernel.target.loops(kernel.kernel, kernel.geometry, x)

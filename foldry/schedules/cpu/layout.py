@@ -165,7 +165,8 @@ def _cost(schedule: CpuSchedule, about: Profile, geometry: Geometry) -> float:
         visits *= math.prod(trips[number] for number in flattened if paces[number])
         if schedule.block > 1 and not paces[lane - 1]:
             visits //= min(schedule.block, trips[lane - 1])
-        if not set(moving).isdisjoint(geometry.of(Role.REDUCED)) and paces[lane] > 1:
+        gathers = paces[lane] > 1 and schedule.lanes > 1
+        if gathers and not set(moving).isdisjoint(geometry.of(Role.REDUCED)):
             visits *= about.stages + about.maps  # Each stage gathers again, unless it is unrolled.
         in_runs = any(paces[number] == 1 for number in flattened)
         cost += visits * _access_cost(paces[lane], schedule.lanes, in_runs)

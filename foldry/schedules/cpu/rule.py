@@ -215,9 +215,9 @@ class _Rule:
             if in_columns
             else row_is_cached and self._waits_for_rows(schedule)
         )
-        return replace(
-            schedule, rows="resident" if about.kept_rows else "recomputed", prefetch=prefetch
-        )
+        # A lone vector of columns caches nothing, so that its code serves rows of every length.
+        caches = about.kept_rows and (not in_columns or schedule.strip > 1)
+        return replace(schedule, rows="resident" if caches else "recomputed", prefetch=prefetch)
 
     def _is_surely_cached(self) -> bool:
         """Even while other programs share the last level."""

@@ -123,8 +123,8 @@ def test_so_do_views_whose_loops_would_merge_in_a_dense_array(fn, tmp_path):
 
 def test_whole_vectors_count_for_more_than_a_similar_size(saved):
     module = load(saved)
-    (launch,) = module.plan([VIEWS["transposed"](12, 20_000)]).launches
-    assert "vector='kept'" in launch.schedule
+    (launch,) = module.plan([VIEWS["transposed"](2000, 20_000)]).launches
+    assert "vector='kept'" in launch.schedule and "lanes=1," not in launch.schedule
 
 
 def test_the_signature_and_captured_arrays_are_kept(tmp_path):
