@@ -51,6 +51,11 @@ CASES = {
     "argmax": (lambda x: x.argmax(1), (500, 5000)),
     "any": (lambda x: (x > 0).any(), (4_000_000,)),
     "a map of a function": (lambda x: np.exp(x), (1_000_000,)),
+    "short rows of bools": (lambda x: x.all(1), Spec((65_536, 100), "bool")),
+    "scattered bytes": (lambda x: x[:, 1:4].max(1), Spec((300_000, 7), "uint8")),
+    "strided streams": (lambda x: x[:, ::2].sum(0), (3, 600_000)),
+    "columns in few chunks": (total(0), (1000, 1500)),
+    "stages that gather": (lambda x: foldry.logsumexp(x[:, ::2], 1), (200_000, 8)),
     "distances": (distances, (2000, 8), (2000, 8)),
     "nearest in many dimensions": (lambda a, b: distances(a, b).argmin(1), (500, 300), (300, 300)),
 }
@@ -59,7 +64,8 @@ CASES = {
 def planned(name, target, schedule=None):
     """Its kernel, scheduled but not compiled."""
     fn, *shapes = CASES[name]
-    module = pipeline.lazy_module(foldry.trace(fn, *map(Spec, shapes)), target, schedule)
+    specs = (x if isinstance(x, Spec) else Spec(x) for x in shapes)
+    module = pipeline.lazy_module(foldry.trace(fn, *specs), target, schedule)
     layouts = samples.dense_inputs(module.program, {})
     (kernel,), ((geometry,),) = module.kernels, samples.geometries(module.program, [layouts])
     kernel.geometry, kernel.schedule = geometry, kernel.choose(geometry)[1]
