@@ -3,21 +3,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import scipy.stats
+from matrix import TwoLargest
 
 from foldry.core.errors import UnsupportedError
 from foldry.frontend.api.reducer import Reducer, check_laws
-
-
-class TwoLargest(Reducer):
-    def identity(self):
-        return -np.inf, -np.inf
-
-    def lift(self, x, index):
-        return x, -np.inf
-
-    def combine(self, a, b):
-        runner_up = np.maximum(np.minimum(a[0], b[0]), np.maximum(a[1], b[1]))
-        return np.maximum(a[0], b[0]), runner_up
 
 
 class Moments(NamedTuple):
